@@ -1,0 +1,123 @@
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pandas as pd
+import pytest
+
+from rbc_nb.data import datasets, labels
+from rbc_nb.data.datasets import DATASETS, fetch, manifest
+from rbc_nb.errors import InputError
+
+FILES = {"LICENSE": b"free", "pictures/1.jpg": b"one", "pictures/2.jpg": b"two"}
+UPSTREAM = f"/{DATASETS['bccd'].repository}/{DATASETS['bccd'].commit}/upstream/"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.removeprefix(UPSTREAM)
+        self.server.asked.append(path)
+        self.send_response(200 if path in self.server.files else 404)
+        self.end_headers()
+        self.wfile.write(self.server.files.get(path, b""))
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A project whose `bccd` is three small files on a loopback server."""
+    (tmp_path / "data").mkdir()
+    pd.DataFrame(
+        [
+            ("bccd", path, f"upstream/{path}", len(data), hashlib.sha256(data).hexdigest())
+            for path, data in FILES.items()
+        ],
+        columns=["dataset", "path", "upstream_path", "bytes", "sha256"],
+    ).to_csv(tmp_path / "data/manifest.csv", index=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.asked = dict(FILES), []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(datasets, "PROJECT", tmp_path)
+        monkeypatch.setattr(datasets, "SERVER", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("RBC_DATA", raising=False)
+        yield server
+        server.shutdown()
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_set_is_downloaded_once(server, tmp_path, capsys):
+    assert fetch("bccd") == fetch("bccd") == tmp_path / "data/bccd"
+    assert contents(tmp_path / "data/bccd") == FILES
+    assert sorted(server.asked) == sorted(FILES)
+    assert "bccd: 100%" in capsys.readouterr().err
+
+
+def test_a_stopped_download_goes_on_and_mends_damage(server, tmp_path):
+    del server.files["pictures/2.jpg"]
+    with pytest.raises(InputError, match="404"):
+        fetch("bccd")
+    (tmp_path / "data/bccd/LICENSE").write_bytes(b"damaged")
+    server.files, server.asked = FILES, []
+    assert contents(fetch("bccd")) == FILES
+    assert sorted(server.asked) == ["LICENSE", "pictures/2.jpg"]
+
+
+def test_a_wrong_download_is_not_kept(server, tmp_path):
+    server.files["LICENSE"] = b"something else"
+    with pytest.raises(InputError, match="SHA256"):
+        fetch("bccd")
+    assert contents(tmp_path / "data/bccd").items() < FILES.items()
+
+
+def test_without_a_server_the_error_says_what_to_set(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(InputError, match="set RBC_DATA"):
+        fetch("bccd")
+
+
+def test_a_mirror_is_checked_and_left_alone(server, tmp_path, monkeypatch):
+    mirror = tmp_path / "mirror"
+    monkeypatch.setenv("RBC_DATA", str(mirror))
+    shutil.move(fetch("bccd"), mirror / "bccd")  # the mirror lacks the set, so it is downloaded
+    server.asked.clear()
+    assert fetch("bccd") == mirror / "bccd"
+
+    (mirror / "bccd/LICENSE").unlink()
+    (mirror / "bccd/pictures/1.jpg").write_bytes(b"damaged")
+    with pytest.raises(InputError, match="LICENSE, pictures/1.jpg"):
+        fetch("bccd")
+    assert contents(mirror / "bccd") == {"pictures/1.jpg": b"damaged", "pictures/2.jpg": b"two"}
+    assert server.asked == []
+
+
+def test_an_unknown_set_lists_the_known(server):
+    with pytest.raises(InputError, match="chula-rbc12"):
+        fetch("chula")
+
+
+def test_the_committed_tables_name_files_of_the_manifest():
+    assert set(labels.erythrocytes_idb().image) == set(manifest("erythrocytes-idb").path)
+    assert set(labels.uganda_photos().image) < set(manifest("uganda-sickle").path)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "read", "counts"),
+    [
+        ("chula-rbc12", labels.chula_points, {"normal": 6330, "teardrop": 307, "burr": 785, "elliptocyte": 1052}),
+        ("aslan-bcd", labels.aslan_boxes, {"red": 2236, "white": 103}),
+        ("bccd", labels.bccd_boxes, {"red": 4153, "white": 372, "platelet": 361}),
+    ],
+)
+def test_real_labels_have_the_known_counts(name, read, counts):
+    table = read()
+    assert counts.items() <= table.label.value_counts().to_dict().items()
+    assert set(table.image) <= set(manifest(name).path)
