@@ -31,6 +31,7 @@ class Slide(NamedTuple):
 Colour = tuple[float, float, float]
 _STAINS = np.array(  # relative optical density of red cells in red, green and blue, in order of hue
     [
+        (0.5, 0.55, 1.0),  # olive
         (0.35, 0.8, 1.0),  # straw
         (0.25, 1.0, 0.95),  # brick
         (0.15, 1.0, 0.6),  # pink
@@ -54,6 +55,7 @@ class Look:
     mottle: float = 0.03  # uneven thickness within cells
     stacking: float = 1.0  # below 1, cells have thinned where they overlap
     plasma: float = 0.0  # stained film between the cells
+    grime: float = 0.0  # faint specks all over the glass
     rim: float = 0.0  # refraction: a dark line just inside each edge, a bright one outside
     hollow: float = 0.0  # 1 leaves a cell nothing but its rim
     glare: float = 0.05  # share of stray light, which keeps thick clumps from going black
@@ -70,26 +72,27 @@ class Look:
     def random(cls, seed: int | Generator = 0) -> "Look":
         """Draw the look of a lab. About one in six is a phone photo of faint, hollow cells."""
         rng = np.random.default_rng(seed)
-        first, blend = divmod(rng.uniform(0, len(_STAINS) - 1), 1)
+        first, blend = divmod(rng.triangular(0, 4.5, len(_STAINS) - 1), 1)
         stain = (1 - blend) * _STAINS[int(first)] + blend * _STAINS[int(first) + 1] + rng.normal(0, 0.04, 3)
         tint = np.exp(rng.normal(0, 0.02 + 0.06 * rng.random() ** 2, 3))
         phone = rng.random() < 1 / 6
-        contrast = rng.uniform(0.15, 0.45) if phone else 0.2 * 5.5 ** rng.random()
+        contrast = rng.uniform(0.2, 0.45) if phone else 0.2 * 5.5 ** rng.random()
         return cls(
             stain=tuple(stain.tolist()),
             nucleus=(rng.uniform(0.45, 1.1), rng.uniform(1.1, 1.6), rng.uniform(0.1, 0.55)),
             contrast=contrast,
-            background=tuple((tint / tint.max() * (1 - 0.5 * rng.random() ** 1.6)).tolist()),
+            background=tuple((tint / tint.max() * (1 - 0.5 * rng.random() ** 2)).tolist()),
             mottle=rng.uniform(0.01, 0.13 if phone else 0.07),
             stacking=min(1, rng.uniform(0.15, 1.3)),
-            plasma=0.25 * rng.random() ** 5,
-            rim=rng.uniform(1.2, 2.8) if phone else 0.9 * rng.random() ** 2,
-            hollow=rng.uniform(0.3, 0.85) if phone else 0.0,
+            plasma=0.35 * rng.random() ** 5,
+            grime=contrast * (0.06 if phone else 0.025) * rng.random() ** 2,
+            rim=rng.uniform(2, 4) if phone else 0.9 * rng.random() ** 2,
+            hollow=rng.uniform(0.3, 1) if phone else 0.0,
             glare=rng.uniform(0, 0.25),
             uneven_light=0.12 * rng.random() ** 2,
-            blur=0.008 + 0.04 * rng.random() ** 2,
+            blur=rng.uniform(0.02, 0.06) if phone else 0.01 + 0.04 * rng.random() ** 2,
             fringe=0.02 * rng.random() ** 3,
-            halo=rng.uniform(0.2, 1.2) if phone or rng.random() < 0.35 else 0.0,
+            halo=rng.uniform(0.2, 1.1) if rng.random() < 0.4 else 0.0,
             noise=min(contrast / 20, 0.002 + 0.018 * rng.random() ** 3),
             jpeg=int(rng.integers(55, 98)) if rng.random() < 0.6 else None,
             eyepiece=rng.uniform(0.92, 1.35) if rng.random() < (0.5 if phone else 0.08) else None,
@@ -98,26 +101,29 @@ class Look:
 
 # %% ../../nbs/0_data/02_microscope.ipynb #cell-9
 def clouds(shape: tuple[int, ...], grain: float, rng: Generator) -> np.ndarray:
-    """Smooth noise with mean 0 and a spread near 1, whose features are `grain` pixels wide."""
+    """Smooth noise with mean 0 and a spread near 1, whose features are about `grain` pixels wide."""
     grain = max(grain, 1)
     grid = rng.standard_normal((int(shape[0] / grain) + 2, int(shape[1] / grain) + 2), np.float32)
-    size = (int(grid.shape[1] * grain), int(grid.shape[0] * grain))
-    return cv2.resize(grid, size, interpolation=cv2.INTER_CUBIC)[: shape[0], : shape[1]]
+    return cv2.resize(grid, shape[::-1], interpolation=cv2.INTER_CUBIC)
 
 
 def _transmit(slide: Slide, look: Look, diameter: float, rng: Generator) -> np.ndarray:
     """The light that leaves the slide, from 0 to about 1 in each channel."""
     shape = slide.haemoglobin.shape
     cells = slide.haemoglobin - (1 - look.stacking) * np.maximum(slide.haemoglobin - 1.1, 0)
-    cells *= 1 + look.mottle * clouds(shape, diameter * rng.uniform(0.08, 0.3), rng)
-    refraction = look.rim * look.contrast * (cells - blur(cells, diameter * rng.uniform(0.04, 0.08)))
-    film = look.plasma * look.contrast * np.exp(-4 * cells) * (1 + 0.3 * clouds(shape, diameter, rng))
-    shade = look.uneven_light * np.abs(clouds(shape, max(max(shape) / 2, 3 * diameter), rng))
-    layers = [
-        cells * (look.contrast * (1 - look.hollow)) + 0.5 * refraction + film,
+    texture = clouds(shape, diameter * rng.uniform(0.1, 0.3), rng)
+    edges = cells - blur(cells, diameter * (rng.uniform(0.04, 0.07) + 0.07 * look.hollow))
+    edges = np.maximum(edges, rng.uniform(0, 1 - look.hollow / 2) * edges)  # the bright line is the weaker
+    refraction = look.rim * look.contrast * edges * (1 + 2.5 * look.mottle * texture)
+    cells *= 1 + look.mottle * texture
+    film = look.plasma * look.contrast * np.exp(-4 * cells) * (1 + 0.4 * clouds(shape, 2 * diameter, rng))
+    grime = look.grime * np.maximum(texture[::-1, ::-1], 0) ** 2
+    shade = look.uneven_light * min(1, max(shape) / diameter / 8) * np.abs(clouds(shape, max(shape), rng))
+    layers: list[np.ndarray] = [
+        cells * (look.contrast * (1 - look.hollow)) + 0.5 * refraction + 0.5 * film,
         slide.chromatin * (0.5 + 0.7 * look.contrast),
-        slide.cytoplasm,
-        slide.dirt + 0.4 * refraction + shade,
+        slide.cytoplasm + 0.5 * film + rng.uniform(-0.4, 0.4) * shade[::-1],
+        slide.dirt + 0.4 * refraction + shade + grime,
     ]
     absorption = np.array([look.stain, look.nucleus, (1, 0.8, 0.2), (1, 1, 1)]).T
     light = cv2.exp(cv2.transform(cv2.merge(layers), -absorption))

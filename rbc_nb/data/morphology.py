@@ -43,13 +43,13 @@ _ANGLES = np.linspace(-np.pi, np.pi, 128, endpoint=False)
 CIRCLE = np.exp(1j * _ANGLES)
 _ORDERS = np.arange(2, 18).repeat(2)
 _HARMONICS = np.cos(np.outer(_ORDERS, _ANGLES) + np.pi / 2 * (np.arange(len(_ORDERS)) % 2)[:, None])
-_LUMPS = _HARMONICS * (2 / _ORDERS[:, None]) ** 2
-_RAGS = _HARMONICS * (_ORDERS[:, None] > 4) / np.sqrt(_ORDERS[:, None])
+_LUMPS = (2 / _ORDERS) ** 2
+_RAGS = (_ORDERS > 4) / np.sqrt(_ORDERS)
 
 
 def blob(rng: Generator, lumpy: float, ragged: float = 0) -> np.ndarray:
     """A unit circle whose radius varies slowly by about `lumpy` and quickly by about `ragged`."""
-    return CIRCLE * np.exp(rng.standard_normal(len(_ORDERS)) @ (lumpy * _LUMPS + ragged * _RAGS))
+    return CIRCLE * np.exp((rng.standard_normal(len(_ORDERS)) * (lumpy * _LUMPS + ragged * _RAGS)) @ _HARMONICS)
 
 
 def turn(rng: Generator) -> complex:
@@ -105,9 +105,9 @@ def _ovalocyte(rng: Generator) -> np.ndarray:
 
 
 def _elliptocyte(rng: Generator) -> np.ndarray:
-    rod = blob(rng, 0.012, _edge(rng))
-    rod = rod + 1j * rod.imag * (rng.uniform(0, 0.45) * rod.real**2 + rng.uniform(0, 0.1) * rod.real)
-    return _bend(stretch(rod, 2.15 + 1.7 * rng.random() ** 1.6) * rng.uniform(0.8, 0.95), rng.uniform(0.001, 0.12))
+    rod = blob(rng, 0.016, _edge(rng))
+    rod = rod + 1j * rod.imag * (rng.uniform(0.05, 0.6) * rod.real**2 + rng.uniform(0, 0.14) * rod.real)
+    return _bend(stretch(rod, 2.1 + 1.6 * rng.random() ** 2) * rng.uniform(0.76, 0.92), rng.uniform(0.001, 0.14))
 
 
 def _teardrop(rng: Generator) -> np.ndarray:
@@ -126,6 +126,7 @@ def _sickle(rng: Generator) -> np.ndarray:
     sides = np.sign(CIRCLE.imag) * np.abs(CIRCLE.imag) ** points * keel + 0.1 * CIRCLE.imag
     sides *= np.abs(blob(rng, 0.05, rng.uniform(0, 0.06))) * (1 + rng.uniform(-0.25, 0.25) * x)
     outline = length * x + 1j * (0.92 * width * sides + rng.normal(0, 0.05) * np.sin(np.pi * x))
+    outline = soften(outline, 2 * int(rng.integers(1, 9)) + 1)
     return _bend(outline, rng.uniform(0.3, 0.7) if rng.random() < 0.25 else rng.uniform(0.001, 0.25))
 
 # %% ../../nbs/0_data/01_morphology.ipynb #cell-13
@@ -187,7 +188,7 @@ class _Recipe(NamedTuple):
 
 _RECIPES = {
     "normal": _Recipe(_round, 1),
-    "sickle": _Recipe(_sickle, 0.2, 1.15),
+    "sickle": _Recipe(_sickle, 0.25, 1.15),
     "acanthocyte": _Recipe(_acanthocyte, 0, 1.2),
     "teardrop": _Recipe(_teardrop, 0.7),
     "elliptocyte": _Recipe(_elliptocyte, 0.65),
@@ -234,8 +235,8 @@ def _pallor(
         return centre + mouth, rng.uniform(0.65, 1.1), rng.uniform(0.04, 0.1)
     if hypochromic:
         return centre + uneven * rng.uniform(0.58, 0.74), rng.uniform(0.7, 1), rng.uniform(0.07, 0.16)
-    depth = strength * rng.uniform(0.15, 1.1) if rng.random() < _RECIPES[morphology].pallor else 0
-    return centre + uneven * rng.uniform(0.28, 0.52), depth, rng.uniform(0.07, 0.24)
+    depth = strength * rng.uniform(0.2, 1.1) if rng.random() < _RECIPES[morphology].pallor else 0
+    return centre + uneven * rng.uniform(0.3, 0.55), depth, rng.uniform(0.07, 0.24)
 
 
 def random_cell(
@@ -295,7 +296,7 @@ class Window(NamedTuple):
         """The share of each pixel that lies inside `outline`. Pixel centres have whole coordinates."""
         fine = 4 if self.width < 40 else 2
         points = (outline - complex(self.x - 0.5, self.y - 0.5)) * fine
-        canvas = np.zeros((self.height * fine, self.width * fine), np.uint8)
+        canvas: np.ndarray = np.zeros((self.height * fine, self.width * fine), np.uint8)
         cv2.fillPoly(canvas, [points.view(float).reshape(-1, 2).astype(np.int32)], (255,))
         if fine == 4:  # OpenCV halves a picture much faster than it quarters one
             canvas = cv2.resize(canvas, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)

@@ -198,6 +198,7 @@ def _spread(
 # %% ../../nbs/0_data/04_simulate.ipynb #cell-12
 WHITE_CELL, PLATELET = 1, 2
 _MOST_SHARED = 0.25
+_USUAL_CROWDING = 0.35
 _COLUMNS = {
     **dict.fromkeys(["cell", "x", "y", "x_min", "y_min", "x_max", "y_max"], "int64"),
     **dict.fromkeys(["status", "shape", "morphology", "size"], "str"),
@@ -242,8 +243,9 @@ def _label(
     owner, deepest = np.full(lit.shape, -1, np.int32), np.where(lit, np.float32(0), np.float32(np.inf))
     for index, (_, patch) in enumerate(laid):
         there, here = patch.window.slices(lit.shape)
-        owner[there][patch.depth[here] > deepest[there]] = index
-        np.maximum(deepest[there], patch.depth[here], out=deepest[there])
+        depth = patch.depth[here] / max(patch.depth.max(), 1)
+        owner[there][depth > deepest[there]] = index
+        np.maximum(deepest[there], depth, out=deepest[there])
     inner = cv2.erode(lit.view(np.uint8), np.ones((3, 3)), borderValue=(0,)).view(bool)
     mask, crowded = np.zeros(lit.shape, np.int32), taken > 1
     rows: list[tuple] = []
@@ -275,11 +277,11 @@ def simulate_field(
     shape: tuple[int, int] = (256, 256),
     diameter: float = 23,
     mix: Mapping[str, float] | None = None,
-    crowding: float = 0.35,
+    crowding: float = _USUAL_CROWDING,
     overlaps: float = 0.06,
     rouleaux: float = 0.0,
     white_cells: float = 0.005,
-    platelets: float = 0.05,
+    platelets: float = 0.08,
     debris: float = 0.04,
     look: Look | None = None,
 ) -> Field:
@@ -303,7 +305,7 @@ def simulate_field(
     rouleaux
         The chance that a cell starts a stack of two to five.
     white_cells, platelets, debris
-        The mean number of each in an area that would hold one red cell at the default crowding.
+        About how many of each there are for every red cell of a field with the default crowding.
     look
         By default it is drawn at random.
     """
@@ -315,7 +317,7 @@ def simulate_field(
     room = (shape[0] + 0.6 * diameter) * (shape[1] + 0.6 * diameter) / (np.pi * diameter**2 / 4)
 
     def spots(rate: float) -> np.ndarray:
-        return _scatter(shape, rng.poisson(rate * 0.35 * room), rng)
+        return _scatter(shape, rng.poisson(rate * _USUAL_CROWDING * room), rng)
 
     for spot in spots(white_cells):
         window, body = add_white_cell(slide, spot, diameter, rng)
@@ -324,7 +326,7 @@ def simulate_field(
     names = _pick(DEFAULT_MIX if mix is None else mix, round(crowding * room), rng)
     laid = _spread(names, slide, taken, diameter, overlaps, rouleaux, rng)
     flecks = np.zeros(shape, bool)
-    for spot in spots(1.5 * platelets):
+    for spot in spots(platelets):
         if not taken[int(spot.imag), int(spot.real)] or rng.random() < 0.15:  # few lie on a cell
             window, body = add_platelet(slide, spot, diameter, rng)
             window.add(body, flecks)
