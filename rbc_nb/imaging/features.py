@@ -39,8 +39,10 @@ def _outline(mask: np.ndarray) -> np.ndarray:
     """Return the smoothed outline of a mask's largest part, as (x, y) points."""
     contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     points = max(contours, key=cv2.contourArea)[:, 0].astype(np.float32)
-    around = points.take(np.arange(-4, len(points) + 4), axis=0, mode="wrap")
-    return cv2.GaussianBlur(around, (1, 9), 1.3)[4:-4]
+    around = points.take(np.arange(-12, len(points) + 12), axis=0, mode="wrap")
+    once = cv2.GaussianBlur(around, (1, 13), 1.8)
+    twice = cv2.GaussianBlur(once, (1, 13), 1.8)
+    return (2 * once - twice)[12:-12]  # each blur shrinks the outline by the same amount, which this gives back
 
 
 def _perimeter_and_circularity(outline: np.ndarray) -> tuple[float, float]:
@@ -87,14 +89,14 @@ def grey_features(pixels: np.ndarray) -> dict[str, float]:
     shares = counts[levels] / pixels.size
     offsets = levels - shares @ levels
     squares = offsets * offsets
-    variance = shares @ squares
+    variance = float(shares @ squares)
     return {
         "standard_deviation": variance**0.5,
         "variance": variance,
-        "entropy": shares @ np.log2(1 / shares),
-        "energy": shares @ shares,
-        "kurtosis": shares @ (squares * squares) / variance**2 if variance else 0.0,
-        "skewness": shares @ (squares * offsets) / variance**1.5 if variance else 0.0,
+        "entropy": float(shares @ np.log2(1 / shares)),
+        "energy": float(shares @ shares),
+        "kurtosis": float(shares @ (squares * squares)) / variance**2 if variance else 0.0,
+        "skewness": float(shares @ (squares * offsets)) / variance**1.5 if variance else 0.0,
     }
 
 # %% ../../nbs/1_imaging/03_features.ipynb #cell-18

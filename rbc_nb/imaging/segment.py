@@ -4,39 +4,46 @@
 __all__ = ['GLASS', 'MIN_CONTRAST', 'WORKING_DIAMETER', 'otsu_threshold', 'field_of_view', 'even_light', 'stained', 'depth_map',
            'watershed', 'regions', 'cell_diameter', 'stages', 'segment_field', 'segment_crop']
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-1
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-2
 import cv2
 import numpy as np
 from scipy import ndimage
 from skimage import segmentation
 
-from .morphology import closing, dilation, erosion, fill_pallor, opening
-from .preprocess import gaussian_filter, preprocess, to_grey
+from ..errors import InputError
+from .morphology import closing, erosion, fill_pallor, opening, solidity
+from .preprocess import canny_edges, gaussian_filter, mean_filter, preprocess, to_grey
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-2
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-5
 def otsu_threshold(grey: np.ndarray) -> int:
     """Return the grey level that best splits some bytes in two: the dark class is `grey <= threshold`."""
     return int(cv2.threshold(grey.reshape(1, -1), 0, 255, cv2.THRESH_OTSU)[0])
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-3
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-8
 def field_of_view(image: np.ndarray) -> np.ndarray:
     """Return a mask of the lit part of a photo: all of it, unless an eyepiece has left a black surround."""
-    brightness = gaussian_filter(np.atleast_3d(image).max(axis=2), sigma=2)
+    brightness = gaussian_filter(np.maximum.reduce(cv2.split(image)), sigma=2)
     lit = (brightness >= 0.45 * np.percentile(brightness, 95)).astype(np.uint8)
     outlines, _ = cv2.findContours(lit, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     hull = cv2.fillConvexPoly(np.zeros_like(lit), cv2.convexHull(max(outlines, key=cv2.contourArea)), (1,))
-    return erosion(hull, radius=4)
+    return erosion(hull, radius=10)  # the rim itself is dim
 
-
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-10
 GLASS = 240  # the grey level of bare glass once the light is even
 
 
 def even_light(grey: np.ndarray, view: np.ndarray, *, window: int) -> np.ndarray:
-    """Divide out the light, so that bare glass, and all outside `view`, is `GLASS`. No clump is `window` pixels thick."""
-    light = cv2.morphologyEx(gaussian_filter(grey, sigma=2), cv2.MORPH_CLOSE, np.ones((window | 1,) * 2, np.uint8))
-    return np.where(view, cv2.divide(grey, light, scale=GLASS), GLASS).astype(np.uint8)
+    """Divide out the light, so that bare glass and all outside `view` is `GLASS`. `window` is wider than a clump."""
+    smooth = gaussian_filter(grey, sigma=2)
+    limit = cv2.morphologyEx(smooth, cv2.MORPH_CLOSE, np.ones((window | 1, window | 1), np.uint8))
+    ratio = cv2.divide(smooth, limit, scale=GLASS)
+    glass = erosion(view & (ratio > otsu_threshold(ratio[view])), radius=2).astype(np.float32)
+    total, weight = (mean_filter(layer, size=window // 2) for layer in (glass * grey, glass))
+    light = (total + np.float32(0.01) * limit) / (weight + 0.01)  # the limit stands in where no glass is near
+    even = cv2.divide(grey, np.minimum(light, limit).clip(1), scale=GLASS, dtype=cv2.CV_8U)
+    return np.where(view, even, GLASS)
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-4
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-12
 MIN_CONTRAST = 8  # grey levels between cells and glass, below which a picture is blank
 
 
@@ -46,44 +53,41 @@ def _contrast(values: np.ndarray, threshold: int) -> float:
 
 
 def stained(smooth: np.ndarray, view: np.ndarray) -> np.ndarray:
-    """Return a mask of what is darker than glass within `view`, by Otsu's threshold."""
+    """Return a mask of what is darker than glass within `view`, in an evenly lit and smoothed picture."""
     values = smooth[view]
-    if not values.size or _contrast(values, threshold := otsu_threshold(values)) < MIN_CONTRAST:
+    threshold = otsu_threshold(values)
+    if _contrast(values, threshold) < MIN_CONTRAST:
         return np.zeros_like(view)
     rest = values[values > threshold]
     second = otsu_threshold(rest)
     if (rest <= second).sum() > 2 * (values <= threshold).sum() and _contrast(rest, second) > 2 * MIN_CONTRAST:
         threshold = second  # the first split found only nuclei or dirt
-    return view & (smooth <= threshold)
+    typical = int(np.median(values[values <= threshold]))
+    return view & (smooth <= otsu_threshold(np.maximum(values, typical)))
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-5
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-15
 def depth_map(mask: np.ndarray) -> np.ndarray:
     """Return each pixel's distance from the background, lightly smoothed."""
     distance = cv2.distanceTransform(mask.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     return gaussian_filter(np.minimum(distance, max(mask.shape)), sigma=1) * mask
 
 
-def _peaks(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number the local maxima from 1, and return them with the depth of each number."""
-    is_peak = (depth > 0) & (depth == cv2.dilate(depth, np.ones((3, 3), np.uint8)))
-    count, markers = cv2.connectedComponents(is_peak.astype(np.uint8))
-    heights = np.zeros(count)
-    heights[markers[is_peak]] = depth[is_peak]
-    return markers, heights
+def _peaks(depth: np.ndarray, *, size: int = 3) -> np.ndarray:
+    """Mark the pixels that are the deepest of the `size` by `size` square around them."""
+    return (depth > 0) & (depth == cv2.dilate(depth, np.ones((size, size), np.uint8)))
 
 
 def _passes(basins: np.ndarray, depth: np.ndarray) -> list[tuple[float, int, int]]:
     """List (depth, basin, basin) wherever two basins meet, deepest first."""
     passes: list[tuple[float, int, int]] = []
-    for here, there in [(np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])]:
-        a, b = basins[here], basins[there]
+    for a, b, here in [(basins[1:], basins[:-1], depth[1:]), (basins[:, 1:], basins[:, :-1], depth[:, 1:])]:
         meet = (a != b) & (a > 0) & (b > 0)
-        passes += zip(depth[here][meet].tolist(), a[meet].tolist(), b[meet].tolist(), strict=True)
+        passes += zip(here[meet].tolist(), a[meet].tolist(), b[meet].tolist(), strict=True)
     return sorted(passes, reverse=True)
 
-
-def watershed(mask: np.ndarray, *, neck: float = 0.9, slender: float = 0, slender_neck: float = 0.65) -> np.ndarray:
-    """Cut a mask at its necks, and return a label for each piece.
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-17
+def watershed(mask: np.ndarray, *, neck: float = 0.97, slender: float = 0, slender_neck: float = 0.65) -> np.ndarray:
+    """Cut a mask at its necks, and return int32 labels of the pieces.
 
     Parameters
     ----------
@@ -92,71 +96,97 @@ def watershed(mask: np.ndarray, *, neck: float = 0.9, slender: float = 0, slende
     neck
         Two pieces stay apart if the neck between them is less than this share of the narrower one's width.
     slender, slender_neck
-        Where both are under `slender` pixels wide, `slender_neck` applies instead.
+        Where both are under `slender` pixels wide, as the halves of a sickle cell are, `slender_neck` applies instead.
     """
     depth = depth_map(mask)
-    markers, heights = _peaks(depth)
-    if len(heights) <= 2:
+    peaks = _peaks(depth)
+    count, markers = cv2.connectedComponents(peaks.astype(np.uint8))
+    if count <= 2:  # the background and one peak: nothing to cut
         return mask.astype(np.int32)
+    heights = np.zeros(count)
+    heights[markers[peaks]] = depth[peaks]
     basins = segmentation.watershed(-depth, markers, mask=mask)
-    owner = np.arange(len(heights), dtype=np.int32)
+    owner = np.arange(count)
     for height, a, b in _passes(basins, depth):
         low, high = sorted((owner[a], owner[b]), key=heights.__getitem__)
         if low != high and height >= heights[low] * (slender_neck if 2 * heights[high] < slender else neck):
             owner[owner == low] = high
-    return segmentation.relabel_sequential(owner)[0][basins]
+    return np.unique(owner, return_inverse=True)[1].astype(np.int32)[basins]
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-6
-def regions(labels: np.ndarray, even: np.ndarray, *, min_area: float, max_area: float) -> np.ndarray:
-    """Keep the regions that have the size and the stain of a red cell, and number them from 1."""
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-20
+def regions(
+    labels: np.ndarray, image: np.ndarray, *, min_area: float, max_area: float, bluer: float = 0.09
+) -> np.ndarray:
+    """Keep the regions that have the size and the colour of a red cell, fill their holes and number them from 1.
+
+    Parameters
+    ----------
+    labels, image
+        The pieces, and the picture they were found in.
+    min_area, max_area
+        The limits of a red cell's size, in pixels.
+    bluer
+        A region is a white cell or a platelet if its (blue - red) / (blue + red) exceeds the median by this much.
+    """
     area = np.bincount(labels.ravel())
     keep = (area >= min_area) & (area <= max_area)
     keep[0] = False
     if keep.any():
-        stain = GLASS - np.bincount(labels.ravel(), even.ravel()) / np.maximum(area, 1)
-        keep &= stain < 1.8 * np.median(stain[keep])
-    return (np.cumsum(keep) * keep).astype(np.int32)[labels]
+        red, blue = (np.bincount(labels.ravel(), np.atleast_3d(image)[..., channel].ravel()) for channel in (0, -1))
+        blueness = (blue - red) / (blue + red + 1)
+        keep &= blueness < np.median(blueness[keep]) + bluer
+    cells = (np.cumsum(keep) * keep).astype(np.int32)[labels]
+    for cell, box in enumerate(ndimage.find_objects(cells), 1):
+        cells[box][fill_pallor(cells[box] == cell) & (cells[box] == 0)] = cell
+    return cells
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-7
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-23
 def _rescale(image: np.ndarray, scale: float) -> np.ndarray:
     height, width = (max(1, round(side * scale)) for side in image.shape[:2])
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
 
 
 def cell_diameter(image: np.ndarray) -> float:
-    """Estimate the width in pixels of a typical cell. It is 0 where nothing is stained."""
-    scale = min(1, 800 / max(image.shape[:2]))
-    small = _rescale(image, scale)
-    view = field_of_view(small)
-    even = even_light(to_grey(small), view, window=max(min(view.shape) // 3, 80))
+    """Estimate the width in pixels of a field's typical cell. It is 0 where nothing is stained."""
+    grey = to_grey(image)
+    scale = min(1, 800 / max(grey.shape))
+    view = field_of_view(_rescale(image, scale))
+    even = even_light(_rescale(grey, scale), view, window=max(min(view.shape) // 3, 80))
     depth = depth_map(fill_pallor(closing(stained(gaussian_filter(even), view))))
-    radii = depth[(depth > 2) & (depth == cv2.dilate(depth, np.ones((7, 7), np.uint8)))]
-    if not radii.size:
-        return 0.0
-    return 2 * float(np.quantile(radii, 0.6, weights=radii, method="inverted_cdf")) / scale
+    radii = depth[_peaks(depth, size=7) & (depth > 2)]
+    return 2 * float(np.quantile(radii, 0.6, weights=radii, method="inverted_cdf")) / scale if radii.size else 0.0
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-8
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-26
 WORKING_DIAMETER = 40  # every field is rescaled so that its cells are this many pixels wide
+_CELL_AREA = np.pi / 4 * WORKING_DIAMETER**2
+
+
+def _fill_to_the_edge(mask: np.ndarray) -> np.ndarray:
+    """Fill pallor. Where the picture's edge cuts it open, the cell's mirror image closes it."""
+    margin = WORKING_DIAMETER // 2
+    return fill_pallor(np.pad(mask, margin, mode="reflect"), max_area=_CELL_AREA)[margin:-margin, margin:-margin]
 
 
 def stages(image: np.ndarray, *, diameter: float | None = None) -> dict[str, np.ndarray]:
-    """Segment a field, and return the picture after each step, in order and at the working scale."""
-    to_grey(image)
+    """Segment a field as `segment_field` does, and return the picture after each step, in order.
+
+    All have the working scale, not the size of `image`. "picture" is the rescaled photo. Grey pictures are uint8, masks
+    are boolean, and "watershed" and "regions" are int32 labels.
+    """
+    if diameter is not None and not diameter > 0:
+        raise InputError(f"The cells' diameter must be above 0, got {diameter}. Leave it out to have it estimated.")
     diameter = diameter or cell_diameter(image) or WORKING_DIAMETER
-    image = _rescale(image, min(WORKING_DIAMETER / diameter, 2))
-    cell_area = np.pi / 4 * WORKING_DIAMETER**2
-    view = field_of_view(image)
-    grey = to_grey(image)
+    picture = _rescale(image, min(WORKING_DIAMETER / diameter, 3))
+    grey, view = to_grey(picture), field_of_view(picture)
     even = even_light(grey, view, window=3 * WORKING_DIAMETER)
     _, mean, median, gaussian, edges = preprocess(even)
     otsu = stained(gaussian, view)
-    rims = closing(otsu | edges & erosion(view, radius=3) & otsu.any())
-    margin = WORKING_DIAMETER // 2
-    filled = fill_pallor(np.pad(rims, margin, mode="reflect"), max_area=cell_area)[margin:-margin, margin:-margin]
-    opened = opening(filled, radius=3)
+    rims = edges & erosion(view, radius=3) & otsu.any()  # a blank picture's edges are noise
+    closed = closing(_fill_to_the_edge(_fill_to_the_edge(otsu) | rims))
+    opened = opening(closed, radius=3)
     pieces = watershed(opened, slender=0.7 * WORKING_DIAMETER)
     return {
-        "picture": image,
+        "picture": picture,
         "grey": grey,
         "even light": even,
         "mean": mean,
@@ -164,24 +194,42 @@ def stages(image: np.ndarray, *, diameter: float | None = None) -> dict[str, np.
         "gaussian": gaussian,
         "edges": edges,
         "otsu": otsu,
-        "closing": rims,
-        "filled": filled,
+        "closing": closed,
         "opening": opened,
         "watershed": pieces,
-        "regions": regions(pieces, even, min_area=0.18 * cell_area, max_area=3.5 * cell_area),
+        "regions": regions(pieces, picture, min_area=0.18 * _CELL_AREA, max_area=3.5 * _CELL_AREA),
     }
 
 
 def segment_field(image: np.ndarray, *, diameter: float | None = None) -> np.ndarray:
-    """Return the red cells of a field as int32 labels."""
-    labels = stages(image, diameter=diameter)["regions"]
-    return cv2.resize(labels, image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+    """Return int32 labels of a field's red cells: 0 for background, then 1, 2, ...
 
-# %% ../../nbs/1_imaging/02_segment.ipynb #cell-9
+    The `diameter` of a normal cell, in pixels, is estimated unless it is given.
+    """
+    labels = stages(image, diameter=diameter)["regions"]
+    return cv2.resize(labels, (image.shape[1], image.shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)
+
+# %% ../../nbs/1_imaging/02_segment.ipynb #cell-29
 def _centre_piece(labels: np.ndarray) -> np.ndarray:
-    y, x = (np.exp(-(np.linspace(-4, 4, side) ** 2) / 2) for side in labels.shape)
-    weight = np.bincount(labels.ravel(), np.outer(y, x).ravel(), minlength=2)
+    """Return a mask of the label that has the most pixels near the middle."""
+    y, x = (cv2.getGaussianKernel(side, side / 8) for side in labels.shape)
+    weight = np.bincount(labels.ravel(), (y * x.T).ravel(), minlength=2)
     return labels == 1 + weight[1:].argmax()
+
+
+def _centre_cell(mask: np.ndarray, *, neck: float = 0.8) -> np.ndarray:
+    blobs = cv2.connectedComponents(opening(fill_pallor(mask)).astype(np.uint8), connectivity=4)[1]
+    return fill_pallor(_centre_piece(watershed(_centre_piece(blobs), neck=neck)))
+
+
+def _touches_edge(mask: np.ndarray) -> bool:
+    return bool(mask[[0, -1]].any() or mask[:, [0, -1]].any())
+
+
+def _plausibility(cell: np.ndarray) -> float:
+    """Score a mask by its solidity, less a penalty for running out of the crop."""
+    contours, _ = cv2.findContours(cell.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return min(map(solidity, contours), default=0.0) - 0.15 * _touches_edge(cell)
 
 
 def segment_crop(image: np.ndarray) -> np.ndarray:
@@ -189,9 +237,16 @@ def segment_crop(image: np.ndarray) -> np.ndarray:
     smooth = gaussian_filter(to_grey(image))
     height, width = smooth.shape
     middle = smooth[height // 4 : height - height // 4, width // 4 : width - width // 4]
-    cell, glass = int(np.percentile(middle, 8)), int(np.percentile(smooth, 90))
-    if glass - cell < MIN_CONTRAST:
+    dark, glass = int(np.percentile(middle, 8)), int(np.percentile(smooth, 90))
+    if glass - dark < MIN_CONTRAST:
         return np.zeros(smooth.shape, bool)
-    mask = opening(fill_pallor(smooth <= otsu_threshold(smooth.clip(cell, glass))))
-    blob = _centre_piece(cv2.connectedComponents(mask.astype(np.uint8), connectivity=4)[1])
-    return _centre_piece(watershed(blob, neck=0.8))
+    threshold = otsu_threshold(smooth.clip(dark, glass))
+    mask = smooth <= threshold
+    cell = _centre_cell(mask)
+    if (score := _plausibility(cell)) > 0.9:
+        return cell
+    retries = [_centre_cell(closing(mask | canny_edges(smooth))), _centre_cell(smooth <= (2 * threshold + glass) / 3)]
+    if _touches_edge(cell):
+        retries += [_centre_cell(mask, neck=0.97), _centre_cell(smooth <= (2 * threshold + dark) / 3)]
+    best = max(retries, key=_plausibility)
+    return best if _plausibility(best) > max(score + 0.08, 0.85) else cell
