@@ -1,0 +1,63 @@
+"""Sheets of samples, as spreadsheets save them."""
+
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from rbc_nb.analysis.inputs import group
+from rbc_nb.errors import InputError
+
+PICTURES = {name: Path("/lab/photos", name) for name in ("p1/a.jpg", "p1/b.jpg", "p2/a.jpg")}
+PLAIN = "image,sample\np1/a.jpg,007\np1/b.jpg,NA\np2/a.jpg,Müller\n"
+EXPECTED = {"p1/a.jpg": "007", "p1/b.jpg": "NA", "p2/a.jpg": "Müller"}
+SAVED = {
+    "plain": PLAIN.encode(),
+    "semicolons and a mark": PLAIN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
+    "header case": PLAIN.replace("image,sample", " Image , SAMPLE").encode(),
+    "title and empty rows": ("Ward 3; Monday,\n,\n" + PLAIN.replace("\n", "\n,\n\n")).encode(),
+    "decimal commas": PLAIN.replace(",", ";1,5;").encode(),
+    "windows paths": PLAIN.replace("\np", "\nphotos/P").replace("/", "\\").encode(),
+    "short names": PLAIN.replace("p1/b.jpg", "b").encode(),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_every_way_of_saving_reads_the_same(kind, tmp_path):
+    (tmp_path / "sheet.csv").write_bytes(SAVED[kind])
+    assert group(PICTURES, sheet=tmp_path / "sheet.csv")[0] == EXPECTED
+
+
+def test_a_workbook_reads_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet()
+    for row in [["Ward 3"], [], ["Image", "Sample"], *EXPECTED.items()]:
+        sheet.append(row)
+    sheet["B4"], sheet["B4"].number_format = 7, "000"
+    book.save(tmp_path / "sheet.xlsx")
+    assert group(PICTURES, sheet=tmp_path / "sheet.xlsx")[0] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN + "\nc.jpg,1", "row 6: 'c.jpg' matches no picture"),
+        (PLAIN + "a.jpg,1", "row 5: 'a.jpg' could be p1/a.jpg or p2/a.jpg"),
+        (PLAIN + "b.jpg,1", "row 5: 'b.jpg' is already in sample 'NA'"),
+        (PLAIN.replace("007", ""), "row 2: 'p1/a.jpg' has no sample"),
+        (PLAIN.replace("007", "Doe, J"), "row 2 has more values"),
+        (PLAIN.replace("sample", "patient"), "no header row"),
+        ("image,sample\n", "lists no pictures"),
+    ],
+)
+def test_a_doubtful_row_is_named(text, message, tmp_path):
+    (tmp_path / "sheet.csv").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        group(PICTURES, sheet=tmp_path / "sheet.csv")
+
+
+def test_unlisted_pictures_keep_their_folder_and_are_mentioned(tmp_path):
+    (tmp_path / "sheet.csv").write_text("image,sample\nb.jpg,007\n")
+    samples, sentence = group(PICTURES, sheet=tmp_path / "sheet.csv")
+    assert list(samples.values()) == ["p1", "007", "p2"] and "does not list 2 pictures" in sentence
