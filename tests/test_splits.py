@@ -132,10 +132,10 @@ def test_holdouts_are_exact_fair_and_nested(seed, test_size):
 
 def test_a_holdout_of_lone_cells_wastes_none():
     cells = described("a" * 30 + "b" * 10, range(40))
-    train, test = holdout(cells, train_per_class=None, test_per_class=4, seed=0)
+    train, test = holdout(cells, train_per_class=1000, test_per_class=4, seed=0)
     assert (len(train), len(test)) == (32, 8)
-    with pytest.raises(InputError, match="'b' has 10 cells.*leaves 6"):
-        holdout(cells, train_per_class=7, test_per_class=4, seed=0)
+    with pytest.raises(InputError, match="'b' has 10 cells.*leaves none"):
+        holdout(cells, train_per_class=7, test_per_class=10, seed=0)
 
 
 @pytest.mark.real

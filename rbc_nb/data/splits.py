@@ -179,7 +179,7 @@ def _set_aside(counts: np.ndarray, needed: int, rng: np.random.Generator) -> np.
     return aside
 
 # %% ../../nbs/0_data/09_splits.ipynb #cell-21
-def holdout(cells: Cells, *, train_per_class: int | None, test_per_class: int, seed: int = 0) -> Split:
+def holdout(cells: Cells, *, train_per_class: int, test_per_class: int, seed: int = 0) -> Split:
     """The indices of so many training and test cells of each class, with no group on both sides.
 
     Parameters
@@ -187,14 +187,13 @@ def holdout(cells: Cells, *, train_per_class: int | None, test_per_class: int, s
     cells
         What to draw from.
     train_per_class
-        None takes every cell outside the test cells' groups. The test cells do not depend on it.
+        A class with fewer cells outside the test cells' groups gives them all. The test cells do not depend on it.
     test_per_class
         Test cells of each class.
     seed
         Another seed gives another repeat.
     """
-    least = 1 if train_per_class is None else train_per_class
-    if min(least, test_per_class) < 1:
+    if min(train_per_class, test_per_class) < 1:
         raise InputError(
             f"train_per_class ({train_per_class}) and test_per_class ({test_per_class}) must be at least 1."
         )
@@ -203,11 +202,10 @@ def holdout(cells: Cells, *, train_per_class: int | None, test_per_class: int, s
     draws = (_set_aside(counts, test_per_class, rng) for _ in range(_TRIES))
     aside = max(draws, key=lambda aside: sorted(counts[~aside].sum(axis=0)))
     for name, column in zip(classes, counts.T, strict=True):
-        if (left := column[~aside].sum()) < least:
+        if not column[~aside].any():
             raise InputError(
                 f"Class {name!r} has {column.sum()} cells in {np.count_nonzero(column)} group(s). Setting whole groups "
-                f"aside for {test_per_class} test cells leaves {left} for training, not {least}. "
-                "Add cells or ask for fewer."
+                f"aside for {test_per_class} test cells leaves none for training. Add cells or ask for fewer."
             )
 
     queue = pd.DataFrame({"label": cells.labels, "group": groups, "test": aside[groups]}).sample(
@@ -216,6 +214,6 @@ def holdout(cells: Cells, *, train_per_class: int | None, test_per_class: int, s
     queue["turn"] = queue.groupby(["label", "group"]).cumcount()
     queue["place"] = rng.permutation(len(counts))[queue.group]
     queue = queue.sort_values(["turn", "place"])
-    train = queue[~queue.test].groupby("label").head(train_per_class or len(cells))
+    train = queue[~queue.test].groupby("label").head(train_per_class)
     test = queue[queue.test].groupby("label").head(test_per_class)
     return np.sort(train.index), np.sort(test.index)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/.installed
+# Experiments for `make study` and `make reproduce`, as in ONLY="three_shapes ablations". Empty means all.
+ONLY ?=
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: study reproduce test lab install export
+
+study: $(INSTALLED)
+	"$(BIN)/rbc" study $(ONLY) --out runs/simulated
+
+reproduce: $(INSTALLED)
+	"$(BIN)/rbc" study $(ONLY) -p data open --out reports
+
+test: $(INSTALLED)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/pytest" -q tests/test_export.py
+	OMP_NUM_THREADS=1 MPLBACKEND=agg "$(BIN)/nbdev_test" --n_workers 2
+	"$(BIN)/pytest" -q --ignore tests/test_export.py
+
+lab: $(INSTALLED)
+	"$(BIN)/jupyter" lab nbs
+
+install: $(INSTALLED)
+
+export: $(INSTALLED)
+	"$(BIN)/nbdev_clean"
+	"$(BIN)/nbdev_export"
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --constraint constraints.txt --editable ".[study,dev]"
+	touch $@

@@ -1,0 +1,53 @@
+"""Properties of the intervals and tests, and the committed tables against the committed predictions."""
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rbc_nb.data.datasets import PROJECT
+from rbc_nb.study.scores import compare, share, sign_flip_test
+
+quick = settings(derandomize=True, deadline=None, max_examples=40)
+
+
+@quick
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 5)), min_size=1, max_size=40))
+def test_an_interval_holds_its_estimate_and_grouping_never_narrows_it(rows):
+    hits, groups = (pd.Series(column) for column in zip(*rows, strict=True))
+    p, low, high = share(hits, groups, "p").values()
+    _, alone_low, alone_high = share(hits, pd.Series(range(len(hits))), "p").values()
+    assert -1e-9 <= low <= p + 1e-9 and p - 1e-9 <= high <= 100 + 1e-9
+    assert high - low >= alone_high - alone_low - 1e-9 > 0
+
+
+@quick
+@given(st.lists(st.integers(-4, 4), max_size=8))
+def test_the_sign_flip_test_matches_trying_every_sign(differences):
+    totals = [np.dot(signs, differences) for signs in product([-1, 1], repeat=len(differences))]
+    assert sign_flip_test(np.array(differences, int)) == pytest.approx(np.mean(np.abs(totals) >= abs(sum(differences))))
+
+
+def test_models_tested_on_different_cells_are_not_paired():
+    predictions = pd.DataFrame({"model": ["a", "b"], "split": 1, "image": ["x", "y"], "label": 1, "predicted": 1})
+    with pytest.raises(ValueError, match="same cells"):
+        compare(predictions, "model", [("a", "b")])
+
+
+@pytest.mark.parametrize(
+    ("predictions", "table", "by"),
+    [
+        ("three_shapes", "three_shapes_accuracy", ["classifier"]),
+        ("ablations", "ablations_accuracy", ["classifier", "variant"]),
+        ("learning_curves", "learning_curves", ["classifier", "per_class"]),
+    ],
+)
+def test_the_committed_tables_follow_from_the_committed_predictions(predictions, table, by):
+    rows = pd.read_csv(PROJECT / f"reports/predictions/{predictions}.csv")
+    reported = pd.read_csv(PROJECT / f"reports/tables/{table}.csv").set_index(by).accuracy
+    recomputed = rows.assign(right=100 * (rows.label == rows.predicted)).groupby(by).right.mean()
+    assert recomputed[reported.index].tolist() == pytest.approx(reported.tolist(), abs=1e-3)
+    assert not rows.data.str.contains("simulated").any()

@@ -1,0 +1,100 @@
+"""The study as users run it: through `rbc study` and papermill."""
+
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from rbc_nb.cli import app
+from rbc_nb.data.datasets import PROJECT
+from rbc_nb.errors import InputError
+from rbc_nb.study.runner import EXPERIMENTS, run_study
+from rbc_nb.study.settings import settings_from
+from rbc_nb.study.tasks import simulated_cells
+
+
+def class_folders(folder, classes, per_class):
+    cells = simulated_cells(classes, per_class)
+    for number, (image, label) in enumerate(zip(cells.images, cells.labels, strict=True)):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / label / f"{number}.png")
+    return folder
+
+
+def study(*words):
+    return CliRunner().invoke(app, ["study", *map(str, words)])
+
+
+def accuracy(predictions):
+    return (predictions.label == predictions.predicted).groupby(predictions.model).mean()
+
+
+def test_the_quick_study_learns_and_says_that_it_is_simulated(tmp_path):
+    tables = run_study(out=tmp_path)
+
+    shapes = pd.read_csv(tmp_path / "predictions/three_shapes.csv")
+    assert list(shapes)[:5] == ["model", "split", "image", "label", "predicted"]
+    assert (shapes.groupby(["model", "image"]).size() == 1).all() and set(shapes.split) == {1, 2}
+    assert accuracy(shapes)[["elm", "inception_v3", "cnn_lstm"]].min() > 0.6
+    morphologies = pd.read_csv(tmp_path / "predictions/five_morphologies.csv")
+    assert set(morphologies.n_images) == {105, 250} and "acanthocyte" in set(morphologies.label)
+    assert accuracy(morphologies)[["svm", "alexnet"]].min() > 0.6
+
+    assert all(table.data.str.contains("simulated").all() for table in tables.values())
+    readme = (tmp_path / "README.md").read_text("utf-8")
+    assert "SIMULATED" in readme and "InceptionV3 (random weights)" in readme
+    assert all(f"figures/{figure.name}" in readme for figure in (tmp_path / "figures").iterdir())
+
+
+def test_papermill_runs_a_users_classes_from_any_folder(tmp_path):
+    class_folders(tmp_path / "my cells", {"007": ["normal"], "=long $1$": ["sickle"]}, 10)
+    papermill = [sys.executable, "-m", "papermill", EXPERIMENTS / "06_feature_ranking.ipynb", "out.ipynb"]
+    subprocess.run([*papermill, "-p", "data", "my cells", "-p", "repeats", "2", "-p", "jobs", "1"], cwd=tmp_path, check=True)
+    predictions = pd.read_csv(tmp_path / "runs/my cells/predictions/feature_ranking.csv", dtype=str)
+    assert set(predictions.label) == {"007", "'=long $1$"}
+    assert accuracy(predictions).item() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("classes", "per_class", "broken", "message"),
+    [
+        (["normal"], 6, False, "only one class, 'normal'"),
+        (["normal", "sickle"], 3, False, "class 'sickle' has 3 picture(s)"),
+        (["normal", "sickle"], 6, True, "torn.png"),
+    ],
+)
+def test_a_bad_folder_is_named_before_any_training(tmp_path, empty_cache, classes, per_class, broken, message):
+    folder = class_folders(tmp_path / "cells", {name: [name] for name in classes}, per_class)
+    if broken:
+        (folder / "sickle/torn.png").write_bytes((folder / "normal/0.png").read_bytes()[:200])
+    result = study("-p", "data", folder, "--out", tmp_path / "out")
+    assert result.exit_code == 2 and message in result.output and "Traceback" not in result.output
+    assert not list(empty_cache.glob("fit_and_predict*"))
+
+
+def test_simulated_results_cannot_replace_the_committed_reports():
+    result = study("data", "--out", PROJECT / "reports")
+    assert result.exit_code == 2 and "holds results on real cells" in result.output
+
+
+def test_someone_elses_readme_is_not_overwritten(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    assert study("data", "--out", tmp_path).exit_code == 2
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("bad", [{"folds": 1}, {"folds": 2.5}, {"epochs": 0}, {"seed": "x"}, {"quick": "no"}])
+def test_a_bad_parameter_is_named(bad):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        settings_from(**bad)
+
+
+@pytest.mark.real
+def test_a_short_pass_on_real_cells(tmp_path):
+    tables = run_study(["data", "three_shapes"], {"data": "erythrocytes-idb", "quick": True}, tmp_path)
+    assert tables["data_counts"].cells.tolist() == [202, 211, 213]
+    scores = tables["three_shapes_accuracy"].set_index("classifier").accuracy
+    assert scores["ELM"] > 88 and scores.min() > 65
