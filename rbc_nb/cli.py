@@ -15,7 +15,7 @@ import typer
 from .errors import InputError
 
 # %% ../nbs/cli.ipynb #cell-5
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback()

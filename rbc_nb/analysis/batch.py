@@ -22,7 +22,6 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +72,7 @@ def recipe(settings: Settings) -> dict[str, Any]:
     }
 
 # %% ../../nbs/3_analysis/10_batch.ipynb #cell-8
-_CROPS_A_TASK = 200
+_CROPS_AT_ONCE, _PIXELS_AT_ONCE = 128, 30_000_000
 _TASKS_A_WORKER = 4
 
 
@@ -99,7 +98,9 @@ def _one_thread() -> Iterator[None]:
 
 def _examine_all(pictures: list[Picture], settings: Settings, jobs: int | None) -> Iterator[Findings | str]:
     """Yield the findings on each picture, in order."""
-    step = _CROPS_A_TASK if settings.crops else 1
+    step = 1
+    if settings.crop_diameter:  # a crop is about two cells wide
+        step = min(_CROPS_AT_ONCE, math.ceil(_PIXELS_AT_ONCE / (2 * settings.crop_diameter) ** 2))
     tasks = [pictures[start : start + step] for start in range(0, len(pictures), step)]
     results = (examine(task, settings) for task in tasks)
     if jobs != 1 and len(tasks) > _TASKS_A_WORKER:
@@ -129,11 +130,15 @@ def _checksums(pictures: Mapping[str, Picture], quiet: bool) -> tuple[dict[str, 
     return checksums, errors
 
 
-def _readable(pictures: Mapping[str, Picture], checksums: Mapping[str, str]) -> Iterator[np.ndarray]:
-    """Each different picture that can be decoded, shuffled by its checksum, so that the first are a fair sample."""
+def _crop_scale(pictures: Mapping[str, Picture], checksums: Mapping[str, str], model: str) -> float:
+    """The scale that crops share. Their checksums shuffle them, so the first few are a fair sample."""
+    sample: list[np.ndarray] = []
     for _, name in sorted({content: name for name, content in checksums.items()}.items()):
         with suppress(InputError):
-            yield load(pictures[name])
+            sample.append(load(pictures[name]))
+        if len(sample) == _CROPS_AT_ONCE or sum(crop.nbytes for crop in sample) > 3 * _PIXELS_AT_ONCE:
+            break
+    return crop_diameter(sample, load_model(model))
 
 
 def _do_work(
@@ -200,7 +205,6 @@ def _table_lines(table: pd.DataFrame) -> Iterator[str]:
 
 # %% ../../nbs/3_analysis/10_batch.ipynb #cell-14
 _SUMMARIES = ("cells.csv", "images.csv", "samples.csv", "report.html", "run.json")
-_CROPS_FOR_SCALE = 128
 
 
 def _scratch_folder() -> str:
@@ -263,8 +267,7 @@ def analyze(
 
     checksums, errors = _checksums(pictures, quiet)
     if crops:
-        sample = list(islice(_readable(pictures, checksums), _CROPS_FOR_SCALE))
-        settings = replace(settings, crop_diameter=crop_diameter(sample, load_model(settings.model)))
+        settings = replace(settings, crop_diameter=_crop_scale(pictures, checksums, settings.model))
         run["settings"] = asdict(settings)
     else:
         too_long = [name for name in checksums if len(Path(mask_name(name)).name.encode()) > 255]
