@@ -6,13 +6,19 @@ ONLY ?=
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: study reproduce test lab install export
+.PHONY: study reproduce models test lab install export
 
 study: $(INSTALLED)
 	"$(BIN)/rbc" study $(ONLY) --out runs/simulated
 
 reproduce: $(INSTALLED)
 	"$(BIN)/rbc" study $(ONLY) -p data open --out reports
+
+models: $(INSTALLED)
+	mkdir -p runs
+	for name in unet cellnet; do \
+		"$(BIN)/papermill" nbs/training/$$name.ipynb runs/$$name.ipynb -p full True -p out rbc_nb/shipped/$$name || exit; \
+	done
 
 test: $(INSTALLED)
 	"$(BIN)/ruff" check .

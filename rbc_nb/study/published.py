@@ -16,8 +16,9 @@ DEO_CAVEAT = "The paper's data differ from ours (260 private pictures), so its f
 
 def _position(row: pd.Series, published: float) -> str:
     """Where an accuracy lies against a published one, given its interval."""
-    side = "above" if row.accuracy > published else "below"
-    return f"{side}, but not clearly," if row.accuracy_low <= published <= row.accuracy_high else f"clearly {side}"
+    if row.accuracy_low <= published <= row.accuracy_high:
+        return "within its margin of error of"
+    return "clearly above" if row.accuracy > published else "clearly below"
 
 
 def beside_deo(scores: pd.DataFrame) -> pd.DataFrame:
