@@ -5,7 +5,7 @@ import sys
 
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from typer.testing import CliRunner
 
 from rbc_nb.cli import app
@@ -13,7 +13,7 @@ from rbc_nb.data.datasets import PROJECT
 from rbc_nb.errors import InputError
 from rbc_nb.study.runner import EXPERIMENTS, run_study
 from rbc_nb.study.settings import settings_from
-from rbc_nb.study.tasks import simulated_cells
+from rbc_nb.study.tasks import THREE_SHAPES, load_cells, simulated_cells
 
 
 def class_folders(folder, classes, per_class):
@@ -45,7 +45,7 @@ def test_the_quick_study_learns_and_says_that_it_is_simulated(tmp_path):
 
     assert all(table.data.str.contains("simulated").all() for table in tables.values())
     readme = (tmp_path / "README.md").read_text("utf-8")
-    assert "SIMULATED" in readme and "InceptionV3 (random weights)" in readme
+    assert "SIMULATED" in readme and "InceptionV3 (frozen, random weights)" in readme
     assert all(f"figures/{figure.name}" in readme for figure in (tmp_path / "figures").iterdir())
 
 
@@ -73,6 +73,13 @@ def test_a_bad_folder_is_named_before_any_training(tmp_path, empty_cache, classe
     result = study("-p", "data", folder, "--out", tmp_path / "out")
     assert result.exit_code == 2 and message in result.output and "Traceback" not in result.output
     assert not list(empty_cache.glob("fit_and_predict*"))
+
+
+def test_light_cells_on_a_dark_ground_are_refused(tmp_path):
+    for path in class_folders(tmp_path, {"round": ["spherocyte"], "long": ["sickle"]}, 10).glob("*/*.png"):
+        ImageOps.invert(Image.open(path)).save(path)
+    with pytest.raises(InputError, match="one dark cell"):
+        load_cells(settings_from(tmp_path), THREE_SHAPES)
 
 
 def test_simulated_results_cannot_replace_the_committed_reports():

@@ -90,7 +90,7 @@ def run_trials(trials: Iterable[Trial], jobs: int = 2) -> Results:
     predictions, histories = [], []
     for path, trial in located:
         result = load_or_compute(path, *_call(trial))
-        cells = trial.cells.table.iloc[trial.split[1]].filter(["image", "cell", "source", "group", "label"])
+        cells = trial.cells.table.iloc[trial.split[1]].filter(["image", "cell", "source", "group", "label", "smooth"])
         predictions.append(cells.assign(**trial.names, **result["columns"], data=trial.cells.name))
         histories.append(pd.DataFrame(result["history"]).assign(**trial.names))
     table = pd.concat(predictions, ignore_index=True)

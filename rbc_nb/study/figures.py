@@ -81,7 +81,7 @@ def confusion_matrices(predictions: pd.DataFrame) -> Figure:
         counts = pd.crosstab(rows.label, rows.predicted).reindex(index=classes, columns=classes, fill_value=0)
         shares = counts.div(counts.sum(axis=1), axis=0)
         sns.heatmap(shares, annot=counts, fmt="d", cmap="Blues", vmin=0, vmax=1, cbar=False, ax=ax)
-        ax.set(title=fill(str(name), 20), xlabel="predicted", ylabel="true" if ax is axes[0, 0] else "")
+        ax.set(title=fill(str(name), 24), xlabel="predicted", ylabel="true" if ax is axes[0, 0] else "")
         ax.tick_params(length=0)
         ax.set_xticklabels(classes, rotation=35, ha="right")
     axes[0, 0].set_yticklabels(classes, rotation=0)

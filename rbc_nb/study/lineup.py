@@ -93,18 +93,21 @@ class Lineup:
             case "inception_v3":
                 model = InceptionClassifier(**self._training(quick=20, full=20))
                 if self.settings.quick:
-                    return "InceptionV3 (random weights)", model.set_params(weights=None, size=75, copies=1)
-                return "InceptionV3 (ImageNet)", model
+                    return "InceptionV3 (frozen, random weights)", model.set_params(weights=None, size=75, copies=1)
+                return "InceptionV3 (frozen, ImageNet)", model
             case "alexnet_scratch":
                 training = self._training(quick=6, full=12)
-                return "AlexNet (random start)", AlexNetClassifier(width=width, learning_rate=1e-3, **training)
+                return f"AlexNet (width {width:g}, random start)", AlexNetClassifier(
+                    width=width, learning_rate=1e-3, **training
+                )
             case "alexnet":
                 training = self._training(quick=3, full=6)
                 if self.alexnet_weights is not None:
                     path = Path(self.alexnet_weights).expanduser().absolute()
                     return f"AlexNet (from {path.name})", AlexNetClassifier(weights=path, **training)
                 path = pretrained_alexnet(width, *sized(quick=(100, 4), full=(600, 4)))
-                return "AlexNet (pretrained on simulated cells)", AlexNetClassifier(weights=path, **training)
+                title = f"AlexNet (width {width:g}, pretrained on simulated cells)"
+                return title, AlexNetClassifier(weights=path, **training)
         raise InputError(f"The study has no model called {name!r}.")
 
     def trials(

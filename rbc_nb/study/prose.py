@@ -69,11 +69,11 @@ def _cell(value: Any, column: str) -> str:
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
     """A table of text, with each interval beside its estimate."""
-    columns = {}
+    columns, bounds = {}, {f"{name}_{side}" for name in table for side in ("low", "high")}
     for name in table:
         if f"{name}_low" in table:
             columns[name] = ["" if pd.isna(row[name]) else estimate(row, name, "") for _, row in table.iterrows()]
-        elif not re.search("_(low|high)$", str(name)):
+        elif name not in bounds:
             columns[name] = [_cell(value, name) for value in table[name]]
     return pd.DataFrame(columns).rename(columns=lambda name: str(name).replace("_", " "))
 

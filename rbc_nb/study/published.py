@@ -51,7 +51,7 @@ ALIYU_ACCURACY = pd.DataFrame(
     },
     index=["acanthocyte", "elliptocyte", "sickle", "teardrop", "normal"],
 )
-ALIYU_ACCURACY.loc["mean"] = ALIYU_ACCURACY.mean()
+ALIYU_ACCURACY.loc["mean of classes"] = ALIYU_ACCURACY.mean()
 ALIYU_CAVEAT = (
     "The paper's data differ from ours (pictures from the web, one split), and its mean includes acanthocytes."
 )
@@ -61,7 +61,7 @@ def beside_aliyu(predictions: pd.DataFrame, n_images: int) -> pd.DataFrame:
     """Each model's accuracy in each class and their mean, with the paper's figures if it has a table of this size."""
     tables = []
     for model, rows in predictions.groupby("model", sort=False):
-        mean = accuracies(rows, ["classifier"]).assign(label="mean")  # the test cells are balanced
+        mean = accuracies(rows, ["classifier"]).assign(label="mean of classes")  # the test cells are balanced
         table = pd.concat([accuracies(rows, ["classifier", "label"]).sort_values("label"), mean], ignore_index=True)
         if (n_images, model) in ALIYU_ACCURACY:
             table["published (other data)"] = table.label.str.lower().map(ALIYU_ACCURACY[n_images, model])
@@ -71,7 +71,7 @@ def beside_aliyu(predictions: pd.DataFrame, n_images: int) -> pd.DataFrame:
 
 def against_aliyu(scores: pd.DataFrame, n_images: int) -> str:
     """Sentences on our models against the paper's; none if it has no table of this size."""
-    means = ALIYU_ACCURACY.loc["mean"]
+    means = ALIYU_ACCURACY.loc["mean of classes"]
     return " ".join(
         f"With {n_images} pictures our {row.classifier} is {_position(row, published)} the paper's {published:.1f}%."
         for _, row in scores.iterrows()

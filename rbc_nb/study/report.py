@@ -23,9 +23,9 @@ from .settings import SIMULATED, Settings
 # %% ../../nbs/4_study/10_report.ipynb #cell-5
 _MARK = "<!-- Written by the study's notebooks. Edits will be lost. -->"
 _GUIDE = """Numbers are percentages, and ranges in brackets are 95% intervals that treat a field, a patient
-or a set of duplicates as one unit. Differences are in percentage points, with exact paired tests corrected by Holm's
-method. Scores can be recomputed from `predictions/`, and `sections/` holds each experiment's settings. For research,
-not diagnosis."""
+or a set of duplicates as one unit. Differences are in percentage points, with exact paired tests; p is corrected by
+Holm's method, and the interval is not. Scores can be recomputed from `predictions/`, and `sections/` holds each
+experiment's settings. The pages on each paper in `docs/` give the method. For research, not diagnosis."""
 
 
 def read_sections(out: Path) -> dict[str, dict[str, Any]]:
@@ -63,14 +63,14 @@ def _write_figure(figure: Figure, path: Path) -> None:
 
 
 class Report:
-    """One experiment's results. `name` is its notebook's, and `source` says what data they are from."""
+    """One experiment's results. `name` is its notebook's, `source` names its data, and `parameters` are recorded."""
 
-    def __init__(self, settings: Settings, name: str, title: str, source: str) -> None:
+    def __init__(self, settings: Settings, name: str, title: str, source: str, **parameters: Any) -> None:
         check_out(settings.out, settings.data)
         self._out, self._name = settings.out, name
         self._source = f"{source}, quick run" if settings.quick else source
         self._writers: dict[str, Callable[[Path], None]] = {}
-        recorded = {key: getattr(settings, key) for key in ("seed", "folds", "epochs", "quick")}
+        recorded = {key: getattr(settings, key) for key in ("seed", "epochs", "quick")} | parameters
         self._section: dict[str, Any] = {
             "title": title,
             "source": escaped(self._source),

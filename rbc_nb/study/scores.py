@@ -10,32 +10,23 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ..analysis.shares import interval
+
 # %% ../../nbs/4_study/05_scores.ipynb #cell-5
-_Z = stats.norm.ppf(0.975)
-
-
-def _mean_and_variance(values: pd.Series, groups: pd.Series) -> tuple[float, float]:
-    """The mean of the values, and that mean's variance when whole groups are sampled."""
-    residuals = (values - values.mean()).groupby(groups.to_numpy()).sum()
-    return values.mean(), (residuals**2).sum() / len(values) ** 2
-
-
 def share(hits: pd.Series, groups: pd.Series, name: str) -> dict[str, float]:
     """The percentage of true `hits` as `name`, and its 95% interval as `name_low` and `name_high`."""
-    p = centre = half = np.nan
-    if len(hits):
-        p, variance = _mean_and_variance(hits.astype(float), groups)
-        n = min(len(hits), p * (1 - p) / variance) if variance > 1e-12 else groups.nunique()
-        centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-        half = _Z * np.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return {name: 100 * p, f"{name}_low": 100 * (centre - half), f"{name}_high": 100 * (centre + half)}
+    counts = hits.groupby(groups.to_numpy()).agg(["sum", "size"]).astype(int)
+    if hits.nunique() == 1:  # nothing shows how alike a group's rows are, so each group counts once
+        counts = counts.clip(upper=1)
+    estimate = interval(counts[["sum"]].to_numpy(), counts["size"].to_numpy())[:, 0]
+    return dict(zip([name, f"{name}_low", f"{name}_high"], estimate, strict=True))
 
 # %% ../../nbs/4_study/05_scores.ipynb #cell-11
 def accuracies(predictions: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
-    """Accuracy for each combination of the columns `by`, and the number of predictions behind it."""
+    """Accuracy for each combination of the columns `by`, and the predictions and groups behind it."""
     return pd.DataFrame(
         dict(zip(by, keys, strict=True))
-        | {"n": len(rows)}
+        | {"n": len(rows), "groups": rows.group.nunique()}
         | share(rows.label == rows.predicted, rows.group, "accuracy")
         for keys, rows in predictions.groupby(list(by), sort=False)
     )
@@ -72,6 +63,12 @@ def sign_flip_test(differences: np.ndarray) -> float:
     return float(chances[np.abs(totals) >= abs(differences.sum())].sum())
 
 
+def _margin(values: pd.Series, groups: pd.Series) -> float:
+    """Half the width of the 95% interval of the values' mean, when whole groups are sampled."""
+    residuals = (values - values.mean()).groupby(groups).sum()
+    return stats.t.ppf(0.975, len(residuals) - 1) * residuals.std() * np.sqrt(len(residuals)) / len(values)
+
+
 def compare(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
     """For each pair of values of `column`: the first's lead in accuracy, its 95% interval, and Holm's p-value."""
     comparisons = []
@@ -80,8 +77,7 @@ def compare(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[str, s
         if not first[["split", "image"]].equals(second[["split", "image"]]):
             raise ValueError(f"{pair[0]} and {pair[1]} were not tested on the same cells.")
         gains = (first.label == first.predicted).astype(int) - (second.label == second.predicted)
-        mean, variance = _mean_and_variance(100 * gains, first.group)
-        half = _Z * np.sqrt(variance)
+        mean, half = 100 * gains.mean(), _margin(100 * gains, first.group)
         comparisons.append(
             (*pair, mean, mean - half, mean + half, sign_flip_test(gains.groupby(first.group).sum().to_numpy()))
         )
