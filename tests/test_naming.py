@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rbc_nb.analysis.naming import Reading, crop_diameter, decide, name_cells, name_crops
+from rbc_nb.analysis.outline import Outlines
+from rbc_nb.data.microscope import Look
+from rbc_nb.data.morphology import MORPHOLOGIES, SHAPE_OF
+from rbc_nb.data.simulate import simulate_cells, simulate_field
+from rbc_nb.errors import InputError
+from rbc_nb.models.store import load_model
+
+COLUMNS = ["shape", "morphology", "hypochromic", "shape_confidence", "morphology_confidence"]
+SEED = 50_000  # far from the seeds of the training fields
+quick = settings(derandomize=True, deadline=None, max_examples=25)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load_model("cellnet")
+
+
+@pytest.fixture(scope="module")
+def field():
+    return simulate_field(seed=SEED, shape=(480, 640), diameter=40, look=Look())
+
+
+def true_outlines(field):
+    return Outlines(field.mask, field.diameter, field.cells.query("status == 'counted'"))
+
+
+def test_a_field_is_named_in_the_order_of_its_cells(model, field):
+    cells = true_outlines(field).cells.sample(frac=1, random_state=0)
+    names = name_cells(field.image, Outlines(field.mask, field.diameter, cells), model)
+    assert list(names) == COLUMNS and names.index.equals(cells.index)
+    assert (names.morphology == cells.morphology).mean() > 0.85
+    assert (names.hypochromic == cells.hypochromic).mean() > 0.85
+
+
+def test_a_grey_copy_gets_the_same_names(model, field):
+    grey = cv2.cvtColor(cv2.cvtColor(field.image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    outlines = true_outlines(field)
+    pd.testing.assert_frame_equal(name_cells(grey, outlines, model), name_cells(field.image, outlines, model))
+
+
+def test_dim_light_changes_few_names(model, field):
+    outlines = true_outlines(field)
+    dim, bright = (name_cells(image, outlines, model) for image in (field.image // 2, field.image))
+    assert (dim.morphology == bright.morphology).mean() > 0.95
+
+
+def test_cells_on_the_edge_get_a_row(model, field):
+    assert (field.cells.status == "border").any()
+    names = name_cells(field.image, Outlines(field.mask, field.diameter, field.cells), model)
+    assert len(names.dropna()) == len(field.cells)
+
+
+def test_no_cells_give_an_empty_table(model, field):
+    for names in (
+        name_cells(field.image, Outlines(field.mask * 0, 0.0, field.cells[:0]), model),
+        name_crops([], model),
+    ):
+        assert names.empty and list(names) == COLUMNS and names.hypochromic.dtype == bool
+
+
+@pytest.mark.parametrize(("size", "diameter"), [(40, 20), (72, 48), (100, 40), (300, 150)])
+def test_crops_are_named_at_any_scale(model, size, diameter):
+    truth = list(MORPHOLOGIES) * 4
+    crops, _ = simulate_cells(truth, seed=SEED, size=size, diameter=diameter, look=Look())
+    assert crop_diameter(crops, model) == pytest.approx(diameter, rel=0.08)
+    assert (name_crops(crops, model).morphology == truth).mean() > 0.8
+
+
+FRAGMENTS = pytest.param("schistocyte", marks=pytest.mark.xfail(reason="fragments alone give too small a scale"))
+
+
+@pytest.mark.parametrize("morphology", ["normal", "sickle", "acanthocyte", "target", FRAGMENTS])
+def test_crops_of_one_class_keep_their_scale_and_name(model, morphology):
+    crops, _ = simulate_cells([morphology] * 30, seed=SEED, size=80, diameter=45, look=Look())
+    assert crop_diameter(crops, model) == pytest.approx(45, rel=0.15)
+    assert (name_crops(crops, model).morphology == morphology).mean() > 0.7
+
+
+def test_one_oblong_crop_is_enough(model):
+    crops, _ = simulate_cells(["target"], seed=SEED, size=120, diameter=50, look=Look())
+    assert name_crops([crops[0, 22:-22]], model).morphology.tolist() == ["target"]
+
+
+def test_crops_can_be_named_in_parts(model):
+    crops, _ = simulate_cells(MORPHOLOGIES * 6, seed=SEED)
+    diameter = crop_diameter(crops, model)
+    parts = [name_crops(part, model, diameter=diameter) for part in (crops[:5], crops[5:])]
+    pd.testing.assert_frame_equal(pd.concat(parts, ignore_index=True), name_crops(crops, model), atol=1e-5)
+
+
+@quick
+@given(st.integers(1, 200), st.integers(1, 200), st.integers(0, 255))
+def test_a_blank_crop_is_no_finding(model, height, width, level):
+    names = name_crops([np.full((height, width, 3), level, np.uint8)], model)
+    assert names.morphology.tolist() == ["other"] and names.morphology_confidence.between(0, 1).all()
+
+
+def test_smears_without_them_get_hardly_any_sickle_cells_or_schistocytes(model):
+    mix = {"normal": 6, "elliptocyte": 1, "ovalocyte": 1, "target": 1, "echinocyte": 1}
+    fields = [simulate_field(seed=SEED + seed, shape=(400, 400), diameter=28, mix=mix) for seed in range(20)]
+    names = pd.concat(name_cells(field.image, true_outlines(field), model) for field in fields)
+    assert len(names) > 1000 and names.morphology.isin(["sickle", "schistocyte"]).mean() < 0.005
+
+
+@quick
+@given(st.integers(0, 2**32 - 1))
+def test_names_agree_with_each_other_and_respect_the_limits(model, seed):
+    chances = np.random.default_rng(seed).dirichlet([0.2] * len(MORPHOLOGIES), 50)
+    names = decide(Reading(chances, np.zeros(50), np.ones(50)), model.card)
+    assert (names["shape"] == names.morphology.map(SHAPE_OF)).all()
+    assert (names.morphology_confidence <= names.shape_confidence + 1e-9).all() and (names.shape_confidence <= 1).all()
+    for name, least in model.card["least_confidence"].items():
+        assert (names.morphology_confidence[names.morphology == name] >= least).all()
+
+
+def test_a_segmenter_is_refused(model):
+    with pytest.raises(InputError, match="cannot name cells"):
+        name_crops([np.zeros((9, 9, 3), np.uint8)], replace(model, card={"kind": "segmenter"}))
+
+
+def test_the_card_gives_an_interval_for_every_class(model):
+    assert tuple(model.card["classes"]) == MORPHOLOGIES and model.card["where_it_fails"]
+    for name in MORPHOLOGIES:
+        scores = model.card["scores"]["simulated"][name]
+        assert scores["recall_low"] <= scores["recall"] <= scores["recall_high"]
