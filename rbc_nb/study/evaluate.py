@@ -6,6 +6,7 @@ __all__ = ['Trial', 'trials_of', 'fit_and_predict', 'Results', 'run_trials']
 # %% ../../nbs/4_study/04_evaluate.ipynb #cell-2
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -84,6 +85,8 @@ def run_trials(trials: Iterable[Trial], jobs: int = 2) -> Results:
     """Run the trials that are not yet in the cache, `jobs` at a time, and gather all the results."""
     located = [(cache_path(*_call(trial)), trial) for trial in trials]
     if due := {path: trial for path, trial in located if not path.exists()}:
+        # TensorFlow keeps memory after each model, so joblib rightly replaces a worker now and then. Nothing is lost.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         pool = Parallel(min(jobs, len(due)), return_as="generator_unordered", batch_size=1, max_nbytes=None)
         done = pool(delayed(load_or_compute)(path, *_call(trial)) for path, trial in due.items())
         list(tqdm(done, "  training", len(due), file=sys.stdout, unit="model"))

@@ -50,7 +50,10 @@ def overtaking(leads: pd.DataFrame) -> str:
     last = leads.iloc[-1]
     ahead, clearly = onset(leads.lead > 0), onset((leads.lead > 0) & (leads.p < 0.05))
     claim = f"is ahead of the {last['second']} {ahead}, " if ahead else f"has not overtaken the {last['second']}"
-    claim += "" if not ahead else f"and clearly so {clearly}" if clearly else "but not clearly so at the largest size"
+    if ahead:
+        claim += {ahead: "and clearly so", None: "but not clearly so at the largest size"}.get(
+            clearly, f"and clearly so {clearly}"
+        )
     return f"{last['first']} {claim}. Its lead at {last['per_class']}: {estimate(last, 'lead', ' points')}."
 
 # %% ../../nbs/4_study/09_prose.ipynb #cell-7

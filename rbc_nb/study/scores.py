@@ -63,10 +63,11 @@ def sign_flip_test(differences: np.ndarray) -> float:
     return float(chances[np.abs(totals) >= abs(differences.sum())].sum())
 
 
-def _margin(values: pd.Series, groups: pd.Series) -> float:
-    """Half the width of the 95% interval of the values' mean, when whole groups are sampled."""
-    residuals = (values - values.mean()).groupby(groups).sum()
-    return stats.t.ppf(0.975, len(residuals) - 1) * residuals.std() * np.sqrt(len(residuals)) / len(values)
+def _margin(gains: pd.Series, groups: pd.Series) -> float:
+    """Half the width of the 95% interval of the mean gain, when whole groups are sampled."""
+    residuals = (gains - gains.mean()).groupby(groups).sum()
+    # One imagined disagreement each way keeps the interval open when two models happen to agree on every cell.
+    return stats.t.ppf(0.975, len(residuals) - 1) * np.sqrt(residuals.var() * len(residuals) + 2) / len(gains)
 
 
 def compare(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
@@ -77,7 +78,7 @@ def compare(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[str, s
         if not first[["split", "image"]].equals(second[["split", "image"]]):
             raise ValueError(f"{pair[0]} and {pair[1]} were not tested on the same cells.")
         gains = (first.label == first.predicted).astype(int) - (second.label == second.predicted)
-        mean, half = 100 * gains.mean(), _margin(100 * gains, first.group)
+        mean, half = 100 * gains.mean(), 100 * _margin(gains, first.group)
         comparisons.append(
             (*pair, mean, mean - half, mean + half, sign_flip_test(gains.groupby(first.group).sum().to_numpy()))
         )
