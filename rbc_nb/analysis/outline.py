@@ -136,9 +136,8 @@ _MOST_SHARED = 0.17  # the network understates large overlaps
 _LEAST_SURE, _SURE = 0.55, 0.7  # below these chances a cell is dropped, and not counted
 
 
-def _trace(maps: Maps, grey: np.ndarray) -> Iterator[_Piece]:
-    """The cells of a grey picture's maps, at that picture's resolution."""
-    labels = find_cells(maps)
+def _trace(labels: np.ndarray, maps: Maps, grey: np.ndarray) -> Iterator[_Piece]:
+    """The cells that were found in a grey picture's maps, at that picture's resolution."""
     area = np.bincount(labels.ravel()).clip(1)
     shared, sureness = (
         np.bincount(labels.ravel(), chance(odds).ravel()) / area for odds in (maps.shared, halve(maps.cell))
@@ -162,13 +161,32 @@ def _trace(maps: Maps, grey: np.ndarray) -> Iterator[_Piece]:
         )
 
 # %% ../../nbs/3_analysis/00_outline.ipynb #cell-10
+_BRIDGE, _LARGEST_JOINED = 0.0, 1.5  # log odds of a core; in `_CELL_AREA`s
+
+
+def _rejoin(labels: np.ndarray, maps: Maps) -> np.ndarray:
+    cores = labels * (maps.core > _BRIDGE)
+    pairs: set[tuple[int, int]] = set()
+    for first, second in [(cores[1:], cores[:-1]), (cores[:, 1:], cores[:, :-1])]:
+        meet = (first != second) & (first > 0) & (second > 0)
+        pairs.update(zip(first[meet].tolist(), second[meet].tolist(), strict=True))
+    area = np.bincount(labels.ravel())
+    owner = np.arange(len(area))
+    for one, other in sorted(pairs, key=lambda pair: area[list(pair)].sum()):
+        both = (owner == owner[one]) | (owner == owner[other])
+        if area[both].sum() < _LARGEST_JOINED * _CELL_AREA:
+            owner[both] = owner[one]
+    return owner[labels]
+
+# %% ../../nbs/3_analysis/00_outline.ipynb #cell-12
 _TILE, _MARGIN = 1024, 3 * CELL  # in the network's pixels
-_SMEAR = 0.7  # the least mean chance of `in_scale` over a smear's cells
+_STEP_BACK = 1.05  # smaller cells are cut in two less often, but more fragments are lost
 
 
 def _is_smear(maps: Maps) -> bool:
-    inside = maps.cell[::2, ::2] > 0
-    return bool(inside.any() and chance(maps.in_scale[inside]).mean() > _SMEAR)
+    """Whether the network believes in the cells that it sees. Within an eyepiece it gets the benefit of the doubt."""
+    inside, eyepiece = maps.cell[::2, ::2] > 0, (maps.surround[[2, 2, -3, -3], [2, -3, 2, -3]] > 0).all()
+    return bool(inside.any() and chance(maps.in_scale[inside]).mean() > (0.55 if eyepiece else 0.74))
 
 
 def _unet_pieces(grey: np.ndarray, diameter: float, model: Model) -> Iterator[_Piece]:
@@ -177,8 +195,8 @@ def _unet_pieces(grey: np.ndarray, diameter: float, model: Model) -> Iterator[_P
     for (top, bottom), (left, right) in product(*map(pairwise, cuts)):
         y, x = max(top - margin, 0), max(left - margin, 0)
         tile = grey[y : bottom + margin, x : right + margin]
-        maps = read_maps(tile, diameter, model)
-        for found in _trace(maps, tile) if _is_smear(maps) else ():
+        maps = read_maps(tile, _STEP_BACK * diameter, model)
+        for found in _trace(_rejoin(find_cells(maps), maps), maps, tile) if _is_smear(maps) else ():
             piece, (height, width) = found._replace(left=x + found.left, top=y + found.top), found.mask.shape
             if top - height < piece.top < bottom and left - width < piece.left < right and piece.sureness > _LEAST_SURE:
                 yield piece
@@ -190,7 +208,7 @@ def _watershed_pieces(image: np.ndarray, diameter: float) -> Iterator[_Piece]:
         mask = labels[box] == cell
         yield _Piece(mask, box[1].start, box[0].start, not view[box][mask].all(), False)
 
-# %% ../../nbs/3_analysis/00_outline.ipynb #cell-12
+# %% ../../nbs/3_analysis/00_outline.ipynb #cell-14
 SEGMENTERS = ("unet", "watershed")
 
 
@@ -224,7 +242,7 @@ def _assemble(pieces: Iterable[_Piece], shape: tuple[int, ...], diameter: float)
 
 def trace(maps: Maps, grey: np.ndarray, diameter: float) -> Outlines:
     """Every cell in a grey picture's maps, however doubtful."""
-    return _assemble(_trace(maps, grey), grey.shape, diameter)
+    return _assemble(_trace(find_cells(maps), maps, grey), grey.shape, diameter)
 
 
 def outline(image: np.ndarray, *, segmenter: str | Model = "unet") -> Outlines:
