@@ -30,7 +30,7 @@ _STYLE = {
 @contextmanager
 def paper_style() -> Iterator[None]:
     """Draw in the study's style, and leave the user's own as it was."""
-    plt.get_backend()  # a notebook's backend, if it started within the style, would be undone with it
+    plt.close(plt.figure())  # starts a notebook's backend now: within the style, it would be undone with it
     with plt.style.context([sns.axes_style("ticks"), sns.plotting_context("paper"), _STYLE]):
         yield
 
