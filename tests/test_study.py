@@ -52,7 +52,9 @@ def test_the_quick_study_learns_and_says_that_it_is_simulated(tmp_path):
 def test_papermill_runs_a_users_classes_from_any_folder(tmp_path):
     class_folders(tmp_path / "my cells", {"007": ["normal"], "=long $1$": ["sickle"]}, 10)
     papermill = [sys.executable, "-m", "papermill", EXPERIMENTS / "06_feature_ranking.ipynb", "out.ipynb"]
-    subprocess.run([*papermill, "-p", "data", "my cells", "-p", "repeats", "2", "-p", "jobs", "1"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [*papermill, "-p", "data", "my cells", "-p", "repeats", "2", "-p", "jobs", "1"], cwd=tmp_path, check=True
+    )
     predictions = pd.read_csv(tmp_path / "runs/my cells/predictions/feature_ranking.csv", dtype=str)
     assert set(predictions.label) == {"007", "'=long $1$"}
     assert accuracy(predictions).item() > 0.8

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .sheets import read_sheet
-from ..data.images import PICTURE_SUFFIXES, _to_rgb, find_pictures, read_image
+from ..data.images import PICTURE_SUFFIXES, find_pictures, read_image, to_rgb
 from ..errors import InputError
 
 # %% ../../nbs/3_analysis/04_inputs.ipynb #cell-5
@@ -86,7 +86,7 @@ def checksum(picture: Picture) -> str:
 
 def load(picture: Picture) -> np.ndarray:
     """A picture as RGB bytes."""
-    return np.ascontiguousarray(_to_rgb(picture)) if isinstance(picture, np.ndarray) else read_image(picture)
+    return np.ascontiguousarray(to_rgb(picture)) if isinstance(picture, np.ndarray) else read_image(picture)
 
 # %% ../../nbs/3_analysis/04_inputs.ipynb #cell-11
 def _plain(name: str) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage
 
-from ..data.simulate import _central_point
+from ..data.simulate import central_point
 from ..errors import InputError
 from ..imaging.detection import BOX
 from ..imaging.morphology import erosion
@@ -231,7 +231,7 @@ def _assemble(pieces: Iterable[_Piece], shape: tuple[int, ...], diameter: float)
             continue
         cell = len(rows) + 1
         there[mask] = cell
-        x, y = _central_point(mask.view(np.uint8))
+        x, y = central_point(mask.view(np.uint8))
         across, down, width, height = cv2.boundingRect(mask.view(np.uint8))
         box = (left + across, top + down, left + across + width, top + down + height)
         cut = at_rim or min(box[0], box[1], shape[1] - box[2], shape[0] - box[3]) == 0

@@ -20,11 +20,11 @@ from scipy import ndimage
 from .inputs import MASK_SIGNATURE, Picture, load
 from .naming import name_cells, name_crops
 from .outline import outline
-from ..data.files import _as_text
-from ..data.simulate import _central_point
+from ..data.files import as_text
+from ..data.simulate import central_point
 from ..errors import InputError
 from ..imaging.detection import BOX
-from ..imaging.features import FEATURES, _cell_features, measure
+from ..imaging.features import FEATURES, cell_features, measure
 from ..imaging.preprocess import to_grey
 from ..imaging.segment import segment_crop
 from ..models.store import load_model
@@ -76,13 +76,13 @@ def _place(mask: np.ndarray) -> tuple:
         return mask.shape[1] // 2, mask.shape[0] // 2, 0, 0, mask.shape[1], mask.shape[0], "overlap"
     pixels = mask.astype(np.uint8)
     left, top, width, height = cv2.boundingRect(pixels)
-    return *_central_point(pixels), left, top, left + width, top + height, "counted"
+    return *central_point(pixels), left, top, left + width, top + height, "counted"
 
 
 def examine_crops(crops: Sequence[np.ndarray], settings: Settings) -> tuple[list[np.ndarray], pd.DataFrame]:
     """Return the mask of each crop's centre cell, and a row of `COLUMNS` for each crop."""
     masks = [segment_crop(crop) for crop in crops]
-    rows = [(1, *_place(mask), *_cell_features(to_grey(crop), mask)) for crop, mask in zip(crops, masks, strict=True)]
+    rows = [(1, *_place(mask), *cell_features(to_grey(crop), mask)) for crop, mask in zip(crops, masks, strict=True)]
     measured = pd.DataFrame(rows, columns=["cell", "x", "y", *BOX, "status", *FEATURES])
     names = name_crops(crops, load_model(settings.model), diameter=settings.crop_diameter)
     return masks, _cell_table([measured, names], settings.pixel_size)
@@ -130,7 +130,7 @@ def encode_mask(labels: np.ndarray) -> bytes:
 
 def csv_text(text: str) -> str:
     """Text as a CSV field that is safe to open in a spreadsheet."""
-    safe = str(_as_text(text))
+    safe = str(as_text(text))
     return '"' + safe.replace('"', '""') + '"' if set(safe) & set(',"\r\n') else safe
 
 
