@@ -39,5 +39,6 @@ export: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --constraint constraints.txt --editable ".[study,dev]"
+	@echo "Installing packages into .venv; this takes a few minutes the first time."
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable ".[study,dev]"
 	touch $@

@@ -67,7 +67,7 @@ def gather(source: Source) -> dict[str, Picture]:
             raise InputError(f"{unfit[0]!r} cannot name a picture. Use a relative path, such as 'patient/field'.")
     else:
         several = source.ndim == 4 if isinstance(source, np.ndarray) else not isinstance(source, str | os.PathLike)
-        items = [_as_picture(item) for item in (source if several else [source])]  # type: ignore[union-attr]
+        items = [_as_picture(item) for item in (source if several else [source])]  # type: ignore[union-attr, arg-type]
         paths = [item for item in items if isinstance(item, Path)]
         pictures = _name_files(paths) if paths else {}
         pictures |= {f"picture_{n}": item for n, item in enumerate(items, 1) if isinstance(item, np.ndarray)}

@@ -120,7 +120,7 @@ def _enlarge(values: np.ndarray, corner: np.ndarray, zoom: np.ndarray) -> tuple[
     back = np.c_[np.diag(1 / zoom), (start + 0.5) / zoom - 0.5 - corner]
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     large = cv2.warpAffine(values, back, (stop - start).tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    return large, *start.tolist()
+    return large, int(start[0]), int(start[1])
 
 
 def _lines(odds: np.ndarray, grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -223,7 +223,8 @@ class Outlines:
 
 def _assemble(pieces: Iterable[_Piece], shape: tuple[int, ...], diameter: float) -> Outlines:
     """Number the pieces. One that is mostly taken already was seen from two tiles."""
-    labels, rows = np.zeros(shape, np.int32), []
+    labels = np.zeros(shape, np.int32)
+    rows: list[tuple] = []
     for whole, left, top, at_rim, unclear, _ in pieces:
         there = labels[top : top + whole.shape[0], left : left + whole.shape[1]]
         mask = whole & (there == 0)

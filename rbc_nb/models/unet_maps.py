@@ -103,8 +103,8 @@ def find_cells(maps: Maps) -> np.ndarray:
     """Give each cell a number of its own, at the maps' half resolution. Some numbers go unused."""
     inside = halve(maps.cell > 0) > 0
     votes = _votes(maps, inside)
-    tally = np.bincount(votes, chance(maps.core[inside]), inside.size).astype(np.float32).reshape(inside.shape)
-    tally = cv2.GaussianBlur(tally, (0, 0), 1.1)
+    counts = np.bincount(votes, chance(maps.core[inside]), inside.size).astype(np.float32).reshape(inside.shape)
+    tally = cv2.GaussianBlur(counts, (0, 0), 1.1)
     tops = (tally > _FEWEST_VOTES) & (tally == cv2.dilate(tally, np.ones((5, 5), np.uint8)))
     distance, nearest = cv2.distanceTransformWithLabels((~tops).view(np.uint8), cv2.DIST_L2, 3)
     cells = nearest.ravel()[votes] * (distance.ravel()[votes] < _STRAY)

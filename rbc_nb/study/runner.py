@@ -73,7 +73,7 @@ def run_study(
 class _QuietKernel(AsyncKernelManager):
     """A kernel whose native libraries cannot write to the terminal: TensorFlow announces itself in every worker."""
 
-    async def start_kernel(self, **options: Any) -> None:
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         await super().start_kernel(**options, stderr=DEVNULL)
 
 
