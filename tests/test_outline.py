@@ -14,7 +14,7 @@ from rbc_nb.analysis import outline as module
 from rbc_nb.analysis.outline import SEGMENTERS, outline
 from rbc_nb.data.labels import BOX
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.simulate import simulate_field
+from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
 from rbc_nb.models.store import SHIPPED, load_model
@@ -172,3 +172,10 @@ def test_a_spoilt_model_is_refused(tmp_path, file, content, message):
 def test_a_missing_model_names_the_shipped_ones(tmp_path):
     with pytest.raises(InputError, match="unet"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_cell_that_fills_the_picture_is_found(seed):
+    [image], [mask] = simulate_cells(["normal"], seed=seed, size=120, diameter=90, neighbours=0, look=Look())
+    labels = outline(image).labels
+    assert labels.max() == 1 and ((labels > 0) & mask).sum() > 0.9 * ((labels > 0) | mask).sum()

@@ -75,7 +75,7 @@ def _try_scale(grey: np.ndarray, diameter: float, window: int, model: Model) -> 
 
 def find_diameter(grey: np.ndarray, model: Model) -> float:
     """The width of a normal cell in pixels, or 0 if there seem to be no cells at any scale."""
-    ladder = max(grey.shape) / 2 ** np.arange(1.5, 16)
+    ladder = max(grey.shape) / 2 ** np.arange(0.5, 16)
     guesses = ladder[(ladder > SMALLEST * 0.9) & (ladder < LARGEST * 1.45)]
     if not guesses.size:
         return 0.0

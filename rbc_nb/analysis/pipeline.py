@@ -88,7 +88,7 @@ def examine_crops(crops: Sequence[np.ndarray], settings: Settings) -> tuple[list
     return masks, _cell_table([measured, names], settings.pixel_size)
 
 # %% ../../nbs/3_analysis/05_pipeline.ipynb #cell-14
-COLOURS = {"circular": (0, 114, 178), "elongated": (213, 94, 0), "other": (0, 158, 115), "not counted": (130, 130, 130)}
+COLOURS = {"circular": (0, 114, 178), "elongated": (213, 94, 0), "other": (0, 158, 115), "not counted": (50, 50, 50)}
 
 
 def overlay(image: np.ndarray, labels: np.ndarray, cells: Sequence[dict], *, most_pixels: int = 800) -> np.ndarray:
