@@ -107,7 +107,9 @@ def _examine_all(pictures: list[Picture], settings: Settings, jobs: int | None) 
         import joblib  # only a large batch pays for the import
 
         workers = min(jobs or joblib.cpu_count(), math.ceil(len(tasks) / _TASKS_A_WORKER))
-        with joblib.parallel_config("loky", inner_max_num_threads=1, initializer=_start_worker, initargs=[os.getpid()]):
+        startup = {"initializer": _start_worker, "initargs": [os.getpid()]}
+        # Idle workers hold memory, and keep a parent that is itself a worker from ending.
+        with joblib.parallel_config("loky", inner_max_num_threads=1, idle_worker_timeout=10, **startup):
             pool = joblib.Parallel(workers, return_as="generator", batch_size=1, max_nbytes=None)
         results = pool(joblib.delayed(examine)(task, settings) for task in tasks)
     try:
