@@ -121,7 +121,7 @@ def test_impossible_folds_are_explained(cells, folds, message):
 def test_holdouts_are_exact_fair_and_nested(seed, test_size):
     cells = fields(seed)
     (few, test), (more, same), (most, still) = (
-        holdout(cells, train_per_class=size, test_per_class=test_size, seed=seed) for size in (5, 20, None)
+        holdout(cells, train_per_class=size, test_per_class=test_size, seed=seed) for size in (5, 20, 1000)
     )
     assert_fair(cells, most, test)
     assert test.tolist() == same.tolist() == still.tolist() and set(few) < set(more) < set(most)
