@@ -37,6 +37,7 @@ test: $(INSTALLED)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
 	"$(BIN)/pytest" -q tests/test_export.py
 	OMP_NUM_THREADS=1 MPLBACKEND=agg "$(BIN)/nbdev_test" --n_workers 2
 	"$(BIN)/pytest" -q -n 2 --dist loadfile --ignore tests/test_export.py

@@ -144,7 +144,7 @@ def export(
 ) -> None:
     """Write results, with their corrections, for other tools."""
     from rbc_nb.analysis import export
-    from rbc_nb.analysis.inputs import count_of
+    from rbc_nb.data.inputs import count_of
 
     with plain_errors():
         written = export.export(results, kind, out, source=source)

@@ -20,17 +20,19 @@ import tifffile
 from PIL import Image
 from typer.testing import CliRunner
 
-from rbc_nb.analysis import pipeline, recipe, report, workers
+from rbc_nb.analysis import pipeline, workers
+from rbc_nb.analysis import provenance as recipe
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.inputs import gather
-from rbc_nb.analysis.shares import interval
+from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.cli import app
+from rbc_nb.data.files import SHIPPED
+from rbc_nb.data.inputs import gather
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.morphology import MORPHOLOGIES
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.features import FEATURES
-from rbc_nb.models.store import SHIPPED
+from rbc_nb.results import report
+from rbc_nb.results.shares import interval
 
 TABLES = ("cells.csv", "images.csv", "samples.csv")
 RBC = [sys.executable, "-c", "from rbc_nb.cli import app; app()"]

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from sklearn.dummy import DummyClassifier
 
+from rbc_nb.data.cache import fingerprint
 from rbc_nb.data.splits import cross_validation
 from rbc_nb.models.elm import ELMClassifier
 from rbc_nb.models.measured import FeatureClassifier
-from rbc_nb.study.cache import fingerprint
 from rbc_nb.study.evaluate import run_trials, trials_of
 from rbc_nb.study.tasks import THREE_SHAPES, simulated_cells
 

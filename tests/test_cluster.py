@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.pipeline import Settings, examine
+from rbc_nb.analysis.pipeline import RunSettings, examine
 from rbc_nb.analysis.workers import examine_all
+from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
-from rbc_nb.models.store import SHIPPED
 
 distributed = pytest.importorskip("distributed")
 cluster = pytest.importorskip("rbc_nb.analysis.cluster")
@@ -60,29 +60,31 @@ def test_crops_in_arrays_are_sent_too(client):
 def test_workers_need_not_see_the_files(client, smears, monkeypatch):
     monkeypatch.chdir(smears)  # the workers stay where they were
     pictures = [path.relative_to(smears) for path in sorted(smears.iterdir())[:2]]
-    assert list(examine_all(pictures, Settings(), None, client.scheduler.address)) == examine(pictures, Settings())
+    assert list(examine_all(pictures, RunSettings(), None, client.scheduler.address)) == examine(
+        pictures, RunSettings()
+    )
 
 
 def test_a_worker_with_another_model_stops_the_run(client, smears, tmp_path, monkeypatch):
     model = shutil.copytree(SHIPPED / "cellnet", tmp_path / "model")
-    ours = cluster.recipe(Settings(str(model)))
+    ours = cluster.recipe(RunSettings(str(model)))
     monkeypatch.setattr(cluster, "recipe", lambda settings: ours)
     (model / "card.json").write_text(json.dumps(json.loads((model / "card.json").read_text()) | {"note": "retrained"}))
     with pytest.raises(InputError, match="differs from this machine in its classifier"):
-        list(examine_all([smears / "0.jpg"], Settings(str(model)), None, client.scheduler.address))
+        list(examine_all([smears / "0.jpg"], RunSettings(str(model)), None, client.scheduler.address))
     shutil.rmtree(model)
     with pytest.raises(InputError, match="A worker cannot load the model"):
-        list(examine_all([smears / "0.jpg"], Settings(str(model)), None, client.scheduler.address))
+        list(examine_all([smears / "0.jpg"], RunSettings(str(model)), None, client.scheduler.address))
 
 
 def test_a_killed_worker_loses_and_doubles_nothing(client, smears):
     pictures, pids = sorted(smears.iterdir()), client.run(os.getpid)
-    results = examine_all(pictures, Settings(), None, client.scheduler.address)
+    results = examine_all(pictures, RunSettings(), None, client.scheduler.address)
     found = [next(results)]
     holdings = {worker: [*keys, *client.processing()[worker]] for worker, keys in client.has_what().items()}
     assert 0 < sum(map(len, holdings.values())) < len(pictures) - 1  # some are under way, and some are not yet sent
     os.kill(pids[max(holdings, key=lambda worker: len(holdings[worker]))], 9)
-    assert [*found, *results] == examine(pictures, Settings())
+    assert [*found, *results] == examine(pictures, RunSettings())
 
 
 def test_an_address_that_nobody_answers_is_named(smears, monkeypatch):

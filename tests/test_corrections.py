@@ -11,17 +11,17 @@ import pytest
 import tifffile
 from test_analyze import contents, examined, field, rbc, results, save  # noqa: F401
 
-from rbc_nb.analysis import stored
-from rbc_nb.analysis.amend import Mask
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.corrections import edited, reviewed_cells
-from rbc_nb.analysis.desk import CORRECTED, Desk
 from rbc_nb.analysis.pipeline import COLUMNS, encode_mask
 from rbc_nb.analysis.result import open_analysis
+from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
-from rbc_nb.models.store import SHIPPED
+from rbc_nb.results import results_store as stored
+from rbc_nb.results.apply_corrections import Mask
+from rbc_nb.results.corrections import edited, reviewed_cells
+from rbc_nb.results.review_session import CORRECTED, ReviewSession
 
 HEADER = "image,x,y,morphology\n"
 
@@ -50,7 +50,7 @@ def cells(analysed):
 
 @pytest.fixture
 def desk(out):
-    desk = Desk(out)
+    desk = ReviewSession(out)
     yield desk
     if desk.updater.timer:
         desk.updater.timer.join()
@@ -252,7 +252,7 @@ def test_the_desk_saves_each_change_and_takes_it_back(analysed, out, desk):
     for cell, given in ((first, 3), (first, kind), (second, removed)):
         assert desk.correct(cell, given)["given"] == given
     assert len((out / "corrections.csv").read_text().splitlines()) == 3
-    assert desk.gallery(kind) == [*order[2:], first] and Desk(out).tally()["corrected"] == 2
+    assert desk.gallery(kind) == [*order[2:], first] and ReviewSession(out).tally()["corrected"] == 2
     assert sorted(desk.gallery(CORRECTED)) == sorted([first, second]) and desk.gallery(removed) == [second]
     desk.updater.timer.join()
     assert len(pd.read_csv(out / "cells.csv")) == len(analysed.cells) - 1
@@ -263,7 +263,7 @@ def test_the_desk_saves_each_change_and_takes_it_back(analysed, out, desk):
 
 def test_the_desk_can_correct_a_picture_of_any_name(tmp_path):
     names = [" a", "-1", 'b,"c";d', "e\u0301", "p/e\u0301", "007", "NA"]
-    desk = Desk(result := analyze(dict.fromkeys(names, field(0).image), tmp_path, quiet=True))
+    desk = ReviewSession(result := analyze(dict.fromkeys(names, field(0).image), tmp_path, quiet=True))
     for cell in desk.table.drop_duplicates("image").index:
         desk.correct(cell, 3)
     desk.updater.timer.join()

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
-from rbc_nb.imaging.spokes import descriptors, unroll
+from rbc_nb.imaging.radial_features import descriptors, unroll
 from rbc_nb.models.ensemble import EnsembleClassifier
 
 CHEAP = ("kernel", "outline_kernel", "outline_forest")

@@ -15,12 +15,12 @@ from test_analyze import contents, field, rbc, save
 
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.export import FORMATS, export, safe_names
-from rbc_nb.analysis.formats import trace
 from rbc_nb.data.cells import read_class_folders
 from rbc_nb.data.images import read_image
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
+from rbc_nb.results.formats import boundary
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -50,7 +50,7 @@ def is_cell(pixels, mask, cell):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(arrays(bool, (6, 7)).filter(np.any))
 def test_any_mask_gives_a_valid_polygon_within_it(mask):
-    polygon = shapely.Polygon(trace(mask))
+    polygon = shapely.Polygon(boundary(mask))
     pixels = covered(polygon, mask.shape)
     assert polygon.is_valid and pixels.sum() == polygon.area and not (pixels & ~binary_fill_holes(mask)).any()
 

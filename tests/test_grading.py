@@ -7,11 +7,11 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from rbc_nb.analysis.grading import ICSH, load_rules, read_thresholds
-from rbc_nb.analysis.pipeline import COLUMNS, Settings
-from rbc_nb.analysis.tables import TRAITS, image_table, sample_table
-from rbc_nb.data.morphology import MORPHOLOGIES
+from rbc_nb.analysis.pipeline import COLUMNS, RunSettings
+from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
+from rbc_nb.results.grading import ICSH, load_rules, read_thresholds
+from rbc_nb.results.tables import image_table, sample_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]
 FALSE_CALLS = {"sickle": 0.2, "schistocyte": 0.3, "spherocyte": 5}
@@ -34,7 +34,7 @@ def sample(*fields, verdicts=(), false_calls=FALSE_CALLS, thresholds=None, pixel
         return fields[image] if part == "cells" else json.dumps({"verdict": dict(enumerate(verdicts)).get(image, "ok")})
 
     pictures = pd.DataFrame({"image": range(len(fields)), "checksum": range(len(fields)), "sample": "p", "error": ""})
-    settings, rules = Settings(pixel_size=pixel_size), load_rules({"false_calls": false_calls}, KNOWN, thresholds)
+    settings, rules = RunSettings(pixel_size=pixel_size), load_rules({"false_calls": false_calls}, KNOWN, thresholds)
     return sample_table(image_table(pictures, recall, MORPHOLOGIES, settings), rules, settings).iloc[0]
 
 

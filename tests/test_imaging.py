@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from skimage import morphology
 
+from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.morphology import MORPHOLOGIES
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.tiles import BOX
 from rbc_nb.errors import InputError

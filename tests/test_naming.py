@@ -7,21 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rbc_nb.analysis.naming import (
-    Reading,
-    class_weights,
-    crop_diameter,
-    crop_views,
-    decide,
-    name_cells,
-    name_crops,
-    read_views,
-)
-from rbc_nb.analysis.outline import Outlines
+from rbc_nb.analysis.naming import name_cells, name_crops
+from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.morphology import MORPHOLOGIES
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
+from rbc_nb.inference.crop_scale import crop_diameter
+from rbc_nb.inference.decision import assign_classes, class_weights
+from rbc_nb.inference.reading import Reading, crop_views, read_views
+from rbc_nb.inference.tracing import Outlines
 from rbc_nb.models.store import load_model
 
 COLUMNS = ["shape", "morphology", "hypochromic", "shape_confidence", "morphology_confidence"]
@@ -136,8 +130,10 @@ def test_smears_without_them_get_hardly_any_sickle_cells_or_schistocytes(model):
 @given(st.integers(0, 2**32 - 1))
 def test_names_agree_with_each_other_and_respect_the_limits(model, seed):
     rng = np.random.default_rng(seed)
-    chances, shapes = rng.dirichlet([0.2] * len(MORPHOLOGIES), 50), rng.dirichlet([0.2] * 3, 50)
-    names = decide(Reading(chances, shapes, *np.zeros((3, 50))), model.card, class_weights(chances, model.card))
+    probabilities, shapes = rng.dirichlet([0.2] * len(MORPHOLOGIES), 50), rng.dirichlet([0.2] * 3, 50)
+    names = assign_classes(
+        Reading(probabilities, shapes, *np.zeros((3, 50))), model.card, class_weights(probabilities, model.card)
+    )
     assert (names["shape"] == "elongated").equals(names.morphology.isin(["sickle", "elliptocyte"]))
     assert (names["shape"][names.morphology.isin(["teardrop", "schistocyte", "acanthocyte"])] == "other").all()
     assert names[["morphology_confidence", "shape_confidence"]].stack().between(0, 1).all()

@@ -12,13 +12,15 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from rbc_nb.analysis import outline as module
-from rbc_nb.analysis.outline import SEGMENTERS, outline
+from rbc_nb.analysis.outline import outline
+from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.tiles import BOX
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
-from rbc_nb.models.store import SHIPPED, load_model
+from rbc_nb.inference.tracing import SEGMENTERS
+from rbc_nb.models.store import load_model
 
 PLAIN = Look()
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from skimage import data
 
-from rbc_nb.analysis.outline import Outlines, outline
+from rbc_nb.analysis.outline import outline
 from rbc_nb.analysis.quality import judge, pass_rates
 from rbc_nb.data.datasets import fetch
 from rbc_nb.data.labels import uganda_photos
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_field
+from rbc_nb.inference.tracing import Outlines
 
 NOTHING = outline(np.zeros((8, 8, 3), np.uint8))
 

@@ -16,13 +16,13 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from rbc_nb.analysis import report
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.result import open_analysis
+from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.patients import PATIENTS, PIXEL_SIZE, thin_film, write_patients
 from rbc_nb.data.simulate import simulate_cells
-from rbc_nb.models.store import SHIPPED
+from rbc_nb.results import report
 
 CHROMIUM = shutil.which("chromium")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -11,9 +11,9 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rbc_nb.analysis import drawing, outline, pipeline
+from rbc_nb.analysis import outline, pipeline
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.pipeline import Settings, examine, examine_field
+from rbc_nb.analysis.pipeline import RunSettings, examine, examine_field
 from rbc_nb.data import images, tiles
 from rbc_nb.data.images import Scan, open_image, read_image
 from rbc_nb.data.microscope import Look
@@ -23,6 +23,7 @@ from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
 from rbc_nb.imaging.features import FEATURES, measure
 from rbc_nb.imaging.regions import regions_of
+from rbc_nb.results import drawing
 
 quick = settings(derandomize=True, deadline=None, max_examples=30)
 
@@ -34,7 +35,7 @@ def field():
 
 @pytest.fixture(scope="module")
 def whole(field):
-    return examine_field(field.image, Settings())[1]
+    return examine_field(field.image, RunSettings())[1]
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_a_scan_that_is_too_large_cut_short_or_damaged_fails(field, small_tiles,
     content = (path := save(tmp_path / "scan.tif", field.image, compression="zlib")).read_bytes()
     for spoilt in (content[:-999], content[:-999] + bytes(999)):
         path.write_bytes(spoilt)
-        assert "is damaged" in examine([path], Settings())[0]
+        assert "is damaged" in examine([path], RunSettings())[0]
     monkeypatch.setattr(images, "MAX_SCAN_PIXELS", 200_000)
     with pytest.raises(InputError, match="2,000 megapixels"):
         open_image(path)
@@ -128,7 +129,7 @@ def test_the_watershed_takes_scans_too(field, small_tiles, monkeypatch):
 def test_cells_far_from_the_middle_give_the_scale(field, small_tiles):
     image = np.full((700, 900, 3), np.percentile(field.image, 80, axis=(0, 1)), np.uint8)
     image[:200, :200] = field.image[:200, :200]
-    _, cells, quality = examine_field(image, Settings())
+    _, cells, quality = examine_field(image, RunSettings())
     assert (
         len(cells) == pytest.approx(len(field.cells.query("x < 200 and y < 200")), rel=0.15) and quality.verdict == "ok"
     )
@@ -137,14 +138,14 @@ def test_cells_far_from_the_middle_give_the_scale(field, small_tiles):
 def test_the_cells_of_a_blurred_part_are_not_counted(field, small_tiles):
     image = field.image.copy()
     image[:, 340:][250:] = cv2.GaussianBlur(image, (0, 0), 2.6)[250:, 340:]
-    _, cells, quality = examine_field(image, Settings())
+    _, cells, quality = examine_field(image, RunSettings())
     blurred = cells.query("x > 430 and y > 350")
     assert quality.verdict == "ok" and len(blurred) > 5 and "counted" not in set(blurred.status)
     assert (cells.query("y < 150").status == "counted").mean() > 0.6
 
 
 def test_a_blank_scan_has_a_verdict_a_mask_and_a_picture(small_tiles, tmp_path):
-    [found] = examine([save(tmp_path / "glass.tif", np.full((330, 350, 3), 230, np.uint8))], Settings())
+    [found] = examine([save(tmp_path / "glass.tif", np.full((330, 350, 3), 230, np.uint8))], RunSettings())
     assert json.loads(found.facts)["verdict"] == "no cells" and found.cells == "" and found.jpeg
     assert np.array_equal(tifffile.imread(io.BytesIO(found.mask)), np.zeros((330, 350)))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from rbc_nb.analysis.inputs import group
-from rbc_nb.analysis.sheets import decode
+from rbc_nb.data.inputs import group
+from rbc_nb.data.sheets import decode
 from rbc_nb.errors import InputError
 
 PICTURES = {name: Path("/lab/photos", name) for name in ("p1/a.jpg", "p1/b.jpg", "p2/a.jpg")}

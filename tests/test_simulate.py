@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from skimage.measure import regionprops
 
+from rbc_nb.classes import MORPHOLOGIES, SHAPE_OF
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.morphology import MORPHOLOGIES, SHAPE_OF, draw_cell, random_cell
+from rbc_nb.data.morphology import draw_cell, random_cell
 from rbc_nb.data.simulate import PLATELET, WHITE_CELL, simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 

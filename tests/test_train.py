@@ -9,18 +9,19 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from rbc_nb.analysis import adapt
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.export import export
-from rbc_nb.analysis.naming import name_crops, through
-from rbc_nb.analysis.paper_models import colour_squares
+from rbc_nb.analysis.naming import name_crops
 from rbc_nb.analysis.train import train
+from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.cli import app
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.morphology import MORPHOLOGIES
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.splits import find_duplicates
 from rbc_nb.errors import InputError
+from rbc_nb.finetune import adapt
+from rbc_nb.inference.paper_models import colour_squares
+from rbc_nb.inference.reading import apply_head
 from rbc_nb.models import store
 from rbc_nb.models.store import load_model
 
@@ -255,7 +256,7 @@ def test_even_bad_corrections_neither_erase_other_classes_nor_invent_dangerous_o
     head, card = adapt.fit_corrections(corrected, rehearsed, network.card)
     assert card["classes"][:12] == list(MORPHOLOGIES) and said in card["classes"]
     before = adapt.named(unseen.upright, network.card).morphology
-    after = adapt.named(through(head, unseen.upright), card).morphology
+    after = adapt.named(apply_head(head, unseen.upright), card).morphology
     for name in set(MORPHOLOGIES) - {shown}:
         assert (after == name)[unseen.labels == name].sum() >= (before == name)[unseen.labels == name].sum() - 3
     for name in adapt.WATCHED:
@@ -343,7 +344,7 @@ def test_a_graphics_card_is_preferred_and_a_remote_provider_never_used(monkeypat
 
 
 def test_a_paper_s_model_names_the_extra(crops, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rbc_nb.analysis.paper_training", None)
+    monkeypatch.setitem(sys.modules, "rbc_nb.finetune.paper_training", None)
     result = rbc("train", crops, "--out", tmp_path / "model", "--model", "elm")
     assert result.exit_code == 2 and "--model elm needs the study extra" in result.output
 

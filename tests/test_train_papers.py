@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.paper_models import PAPERS, paper_chances, redrawn
-from rbc_nb.analysis.paper_training import paper_estimator, stored
 from rbc_nb.analysis.train import train
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
+from rbc_nb.finetune.paper_training import paper_estimator, stored
+from rbc_nb.inference.paper_models import PAPERS, paper_probabilities, redrawn
 from rbc_nb.models.alexnet import AlexNetClassifier
 from rbc_nb.models.inception import InceptionClassifier
 from rbc_nb.models.network import keras
@@ -33,7 +33,7 @@ def test_a_stored_classifier_answers_as_the_study_s_does(method, monkeypatch):
     squares = simulate_cells(LABELS.tolist(), diameter=36)[0]
     crops = redrawn(squares)
     expected = estimator.fit(crops[:8], LABELS[:8]).predict_proba(crops[8:])
-    found = paper_chances(stored(method, estimator, crops[0]), squares[8:])
+    found = paper_probabilities(stored(method, estimator, crops[0]), squares[8:])
     assert np.abs(found - expected).max() < 0.05 * np.ptp(expected[:, 0])
 
 

@@ -19,10 +19,10 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
 from ..errors import InputError
-from ..imaging.spokes import MEASURES, SPOKES, descriptors, outline_descriptors, unroll
+from ..imaging.radial_features import MEASURES, SPOKES, descriptors, outline_descriptors, unroll
 from .classifier import Classifier
 from .inception import inception_trunk
-from .network import Labelled, NetworkClassifier, in_batches, keras
+from .network import InputsAndLabels, NetworkClassifier, in_batches, keras
 
 # %% ../../nbs/2_models/08_ensemble.ipynb #cell-5
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -54,7 +54,7 @@ class RingClassifier(NetworkClassifier):
     def _encode(self, images: np.ndarray) -> np.ndarray:
         return (images - self.mean_) / self.scale_
 
-    def _epochs(self, images: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> Iterator[Labelled]:
+    def _epochs(self, images: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> Iterator[InputsAndLabels]:
         self.mean_, self.scale_ = images.mean(axis=(0, 1), dtype=float), images.std(axis=(0, 1), dtype=float) + 0.01
         inputs, n = self._encode(images).astype(np.float32), max(len(images), self.min_epoch_size)
         while True:

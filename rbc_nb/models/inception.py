@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 from ..data.augment import with_copies
 from ..errors import InputError
-from .network import Labelled, NetworkClassifier, in_batches, keras
+from .network import InputsAndLabels, NetworkClassifier, in_batches, keras
 
 # %% ../../nbs/2_models/05_inception.ipynb #cell-5
 def imagenet_weights() -> dict[str, np.ndarray]:
@@ -91,7 +91,7 @@ class InceptionClassifier(NetworkClassifier):
         # The head is linear, so averaging the features of a cell's four turns averages their scores.
         return np.mean([in_batches(self.trunk_, np.rot90(images, turns, axes=(1, 2))) for turns in range(4)], axis=0)
 
-    def _epochs(self, images: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> Iterator[Labelled]:
+    def _epochs(self, images: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> Iterator[InputsAndLabels]:
         images, origin = with_copies(images, self.copies if self.augmented else 0, rng)
         return repeat((in_batches(self.trunk_, images), targets[origin]))
 
@@ -107,7 +107,7 @@ class InceptionClassifier(NetworkClassifier):
             ]
         )
 
-    def fit(self, X: np.ndarray, y: np.ndarray, watch: Labelled | None = None) -> Self:
+    def fit(self, X: np.ndarray, y: np.ndarray, watch: InputsAndLabels | None = None) -> Self:
         """Train the head. `n_parameters_` counts the trunk too."""
         super().fit(X, y, watch)
         self.n_parameters_ += self.trunk_.count_params()

@@ -12,13 +12,13 @@ from unittest.mock import patch
 import imageio.v3 as iio
 import pandas as pd
 
-from rbc_nb.analysis import paper_training
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.naming import name_crops
 from rbc_nb.analysis.result import open_analysis
 from rbc_nb.analysis.train import train
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
+from rbc_nb.finetune import paper_training
 from rbc_nb.models.store import load_model
 
 CLASSES = ["normal", "sickle", "teardrop"]
