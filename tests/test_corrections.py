@@ -49,11 +49,11 @@ def cells(analysed):
 
 
 @pytest.fixture
-def desk(out):
-    desk = ReviewSession(out)
-    yield desk
-    if desk.updater.timer:
-        desk.updater.timer.join()
+def session(analysed, out):
+    session = ReviewSession(out, analysed.fingerprint)
+    yield session
+    if session.updater.timer:
+        session.updater.timer.join()
 
 
 def row(cell, morphology):
@@ -244,54 +244,58 @@ def test_a_change_keeps_the_rest_of_the_file(separator, encoding):
     assert content == after.replace("|", separator).encode(encoding)
 
 
-def test_the_desk_saves_each_change_and_takes_it_back(analysed, out, desk):
-    kind, removed = int(np.argmax(desk.tally()["counts"])), desk.classes.index("not_a_cell")
-    first, second, *_ = order = desk.gallery(kind)
-    assert len(order) == analysed.samples[f"count_{desk.classes[kind]}"].sum()
-    assert desk.table.morphology_confidence[order].is_monotonic_increasing
+def test_the_session_saves_each_change_and_takes_it_back(analysed, out, session):
+    kind, removed = int(np.argmax(session.tally()["counts"])), session.classes.index("not_a_cell")
+    first, second, *_ = order = session.gallery(kind)
+    assert len(order) == analysed.samples[f"count_{session.classes[kind]}"].sum()
+    assert session.table.morphology_confidence[order].is_monotonic_increasing
     for cell, given in ((first, 3), (first, kind), (second, removed)):
-        assert desk.correct(cell, given)["given"] == given
+        assert session.correct(cell, given)["given"] == given
     assert len((out / "corrections.csv").read_text().splitlines()) == 3
-    assert desk.gallery(kind) == [*order[2:], first] and ReviewSession(out).tally()["corrected"] == 2
-    assert sorted(desk.gallery(CORRECTED)) == sorted([first, second]) and desk.gallery(removed) == [second]
-    desk.updater.timer.join()
+    assert (
+        session.gallery(kind) == [*order[2:], first]
+        and ReviewSession(out, analysed.fingerprint).tally()["corrected"] == 2
+    )
+    assert sorted(session.gallery(CORRECTED)) == sorted([first, second]) and session.gallery(removed) == [second]
+    session.updater.timer.join()
     assert len(pd.read_csv(out / "cells.csv")) == len(analysed.cells) - 1
-    assert [desk.undo()["given"] for _ in range(3)] == [None, 3, None] and desk.undo() is None
-    desk.updater.timer.join()
+    assert [session.undo()["given"] for _ in range(3)] == [None, 3, None] and session.undo() is None
+    session.updater.timer.join()
     assert results(out) == results(analysed.folder) and (out / "corrections.csv").read_text() == HEADER
 
 
-def test_the_desk_can_correct_a_picture_of_any_name(tmp_path):
+def test_the_session_can_correct_a_picture_of_any_name(tmp_path):
     names = [" a", "-1", 'b,"c";d', "e\u0301", "p/e\u0301", "007", "NA"]
-    desk = ReviewSession(result := analyze(dict.fromkeys(names, field(0).image), tmp_path, quiet=True))
-    for cell in desk.table.drop_duplicates("image").index:
-        desk.correct(cell, 3)
-    desk.updater.timer.join()
+    result = analyze(dict.fromkeys(names, field(0).image), tmp_path, quiet=True)
+    session = ReviewSession(result.folder, result.fingerprint)
+    for cell in session.table.drop_duplicates("image").index:
+        session.correct(cell, 3)
+    session.updater.timer.join()
     assert result.cells.query("corrected").image.tolist() == names
 
 
-def test_the_desk_loses_nothing_that_is_typed_meanwhile(out, cells, desk):
+def test_the_session_loses_nothing_that_is_typed_meanwhile(out, cells, session):
     path = out / "corrections.csv"
-    desk.correct(0, 3)
-    desk.correct(1, 3)
-    typed = path.read_text().replace(desk.classes[3], "Target", 1).replace(",", ";") + row(cells[0], "other").replace(
-        ",", ";"
-    )
+    session.correct(0, 3)
+    session.correct(1, 3)
+    typed = path.read_text().replace(session.classes[3], "Target", 1).replace(",", ";") + row(
+        cells[0], "other"
+    ).replace(",", ";")
     path.write_text(typed)
-    assert desk.undo()["given"] is None and desk.undo()["given"] == desk.classes.index("target")
+    assert session.undo()["given"] is None and session.undo()["given"] == session.classes.index("target")
     assert path.read_text().splitlines() == [typed.splitlines()[line] for line in (0, 1, 3)]
     path.write_text(typed + "a.png;1;1;sickel")
     with pytest.raises(InputError, match="row 5"):
-        desk.correct(2, 3)
+        session.correct(2, 3)
     assert path.read_text().endswith("sickel")
 
 
-def test_an_edited_table_is_not_overwritten_but_the_correction_is_saved(out, desk):
+def test_an_edited_table_is_not_overwritten_but_the_correction_is_saved(out, session):
     (out / "samples.csv").write_text("mine")
     errors = []
-    desk.updater.done = errors.append
-    desk.correct(0, 3)
-    desk.updater.timer.join()
+    session.updater.done = errors.append
+    session.correct(0, 3)
+    session.updater.timer.join()
     assert "in the way" in errors[-1] and (out / "samples.csv").read_text() == "mine"
     (out / "samples.csv").unlink()
     assert open_analysis(out).cells.corrected.sum() == 1

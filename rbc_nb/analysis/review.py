@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from .result import Analysis
+from .result import Analysis, as_analysis
 from ..errors import InputError, needs_extra
 from ..results.review_session import ReviewSession
 
@@ -26,17 +26,17 @@ class Review(AnyWidget):
     _esm = "".join((_TEMPLATES / name).read_text("utf-8") for name in ("common.js", "review.js"))
     _css = (_TEMPLATES / "review.css").read_text("utf-8")
 
-    def __init__(self, desk: ReviewSession) -> None:
+    def __init__(self, session: ReviewSession) -> None:
         super().__init__()
-        self.desk = desk
-        desk.updater.done = lambda error: self.send({"updated": True, "error": error})
+        self.session = session
+        session.updater.done = lambda error: self.send({"updated": True, "error": error})
         self.on_msg(lambda _widget, request, _buffers: self.send(self.answer(request)))
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The answer to a request from the browser: its result and the desk's tally, or else an error."""
+        """The answer to a request from the browser: its result and the session's tally, or else an error."""
         try:
-            result = {name: getattr(self.desk, name) for name in _REQUESTS}[request["name"]](*request["arguments"])
-            return {"id": request["id"], "result": result, "tally": self.desk.tally(request["sample"])}
+            result = {name: getattr(self.session, name) for name in _REQUESTS}[request["name"]](*request["arguments"])
+            return {"id": request["id"], "result": result, "tally": self.session.tally(request["sample"])}
         except Exception as error:  # the browser waits for an answer, and a traceback would go unseen
             return {"id": request["id"], "error": str(error) if isinstance(error, InputError) else repr(error)}
 
@@ -46,7 +46,8 @@ def review(results: str | Path | Analysis) -> Review:
 
     Each change is saved at once to the folder's corrections.csv, and its tables, masks and report follow.
     """
-    desk = ReviewSession(results)
-    if desk.images.empty:
-        raise InputError(f"There is nothing to review in {desk.result.folder}: no picture could be read.")
-    return Review(desk)
+    result = as_analysis(results)
+    session = ReviewSession(result.folder, result.fingerprint)
+    if session.images.empty:
+        raise InputError(f"There is nothing to review in {result.folder}: no picture could be read.")
+    return Review(session)

@@ -17,13 +17,12 @@ import imagecodecs
 import numpy as np
 import pandas as pd
 
-from ..analysis.result import Analysis, as_analysis
 from ..classes import NOT_A_CELL
 from ..data.tiles import BOX, box_centres
 from ..errors import InputError
 from .corrections import edited, save_corrections
 from .drawing import NOT_COUNTED, Mark, marks
-from .results_store import ResultsStore, is_behind
+from .results_store import ResultsStore, is_behind, open_store
 
 # %% ../../nbs/4_results/09_review_session.ipynb #cell-5
 _PAUSE_SECONDS = 0.3
@@ -36,8 +35,8 @@ class _GaveWay(Exception):
 class Updater:
     """Makes a folder's files follow its corrections, in the background."""
 
-    def __init__(self, result: Analysis) -> None:
-        self.result = result
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.folder, self.fingerprint = folder, fingerprint
         self.timer: threading.Timer | None = None
         self.done: Callable[[str], None] = lambda error: None
 
@@ -49,9 +48,9 @@ class Updater:
         try:
             with suppress(_GaveWay):
                 self._give_way()
-                with self.result.stored() as stored:
+                with open_store(self.folder, self.fingerprint) as stored:
                     stored.between_reads = self._give_way
-                    if is_behind(self.result.folder, stored.run):
+                    if is_behind(self.folder, stored.run):
                         stored.write()
                 self._give_way()
                 self.done("")
@@ -94,10 +93,10 @@ def _tile(picture: np.ndarray, centre: np.ndarray, side: float) -> str:
 class ReviewSession:
     """The cells of some results, to be looked at and corrected."""
 
-    def __init__(self, results: str | Path | Analysis) -> None:
-        self.result = as_analysis(results)
-        self.updater, self._history = Updater(self.result), list[_Change]()
-        with self.result.stored() as stored:
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.folder, self.fingerprint = folder, fingerprint
+        self.updater, self._history = Updater(folder, fingerprint), list[_Change]()
+        with open_store(self.folder, self.fingerprint) as stored:
             self.images, self.classes = self._shown(stored), [*stored.run["classes"], NOT_A_CELL]
             columns = ["image", "cell", "x", "y", *BOX, "status", "morphology", "morphology_confidence"]
             self.table = stored.cells(self.images.index, columns, corrected=False)
@@ -127,7 +126,7 @@ class ReviewSession:
 
     @contextmanager
     def _open(self) -> Iterator[ResultsStore]:
-        with self.updater.paused(), self.result.stored() as stored:
+        with self.updater.paused(), open_store(self.folder, self.fingerprint) as stored:
             stored.located = self._located
             if stored.content != self._content:
                 self._read(stored)
@@ -205,7 +204,7 @@ class ReviewSession:
             if before != morphology and only_from in (None, before):
                 classes = {row.row: morphology for row in (rows[-1:] if morphology else rows)}
                 content = edited(stored.content, classes, [] if rows else [(image, int(x), int(y), morphology)])
-                save_corrections(content, self.result.folder)
+                save_corrections(content, self.folder)
                 self._read(ResultsStore(stored.folder, stored.run, stored.listing, self._located))
         return before
 

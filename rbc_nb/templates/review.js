@@ -1,4 +1,4 @@
-// The review widget. It shows what the kernel's Desk answers, and nothing as changed before that has been saved.
+// The review widget. It shows what the kernel's ReviewSession answers, and nothing as changed before that has been saved.
 const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1, PATIENCE = 4000, KEYS = "1234567890qwertyiopasdfghjkl";
 const LAYOUT = `
 <header>
