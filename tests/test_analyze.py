@@ -32,6 +32,7 @@ from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.features import FEATURES
 from rbc_nb.results import report
+from rbc_nb.results.masks import encode_mask
 from rbc_nb.results.shares import interval
 
 TABLES = ("cells.csv", "images.csv", "samples.csv")
@@ -130,11 +131,11 @@ def test_a_large_field_is_counted_right_and_its_mask_passes_255():
 @pytest.mark.parametrize("most", [255, 256, 65_535, 65_536])
 def test_a_mask_keeps_every_number(most):
     labels = np.arange(most + 1).reshape(1, -1)
-    assert np.array_equal(tifffile.imread(io.BytesIO(pipeline.encode_mask(labels))), labels)
+    assert np.array_equal(tifffile.imread(io.BytesIO(encode_mask(labels))), labels)
 
 
 def test_a_large_mask_is_not_taken_for_a_picture(smears):
-    (smears / "moved.tif").write_bytes(pipeline.encode_mask(np.zeros((4000, 6000), np.uint16)))
+    (smears / "moved.tif").write_bytes(encode_mask(np.zeros((4000, 6000), np.uint16)))
     assert len(gather(smears)) == 4
 
 

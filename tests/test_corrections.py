@@ -12,16 +12,16 @@ import tifffile
 from test_analyze import contents, examined, field, rbc, results, save  # noqa: F401
 
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.pipeline import COLUMNS, encode_mask
 from rbc_nb.analysis.result import open_analysis
 from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
 from rbc_nb.results import results_store as stored
-from rbc_nb.results.apply_corrections import Mask
 from rbc_nb.results.corrections import edited, reviewed_cells
+from rbc_nb.results.masks import Mask, encode_mask, erase_cells
 from rbc_nb.results.review_session import CORRECTED, ReviewSession
+from rbc_nb.results.schema import COLUMNS
 
 HEADER = "image,x,y,morphology\n"
 
@@ -210,7 +210,7 @@ def test_a_part_of_a_packed_mask_is_read(layout):
     labels, file = np.arange(50 * 70, dtype=np.uint16).reshape(50, 70), io.BytesIO()
     tifffile.imwrite(file, labels, compression="zlib", **layout)
     for left, top, right, bottom in [(0, 0, 70, 50), (69, 49, 70, 50), (31, 15, 65, 33)]:
-        assert np.array_equal(Mask(file.getvalue()).window(left, top, right, bottom), labels[top:bottom, left:right])
+        assert np.array_equal(Mask(file.getvalue())[top:bottom, left:right], labels[top:bottom, left:right])
 
 
 @pytest.mark.parametrize("highest", [900, 70_000])
@@ -218,9 +218,9 @@ def test_cells_are_erased_from_a_scan_a_few_tiles_at_a_time(highest, monkeypatch
     monkeypatch.setattr("rbc_nb.data.tiles.PHOTO_PIXELS", 0)
     labels = np.zeros((5000, 5100), np.min_scalar_type(highest))
     labels[1000:1050, 1000:1050], labels[5, :800], labels[-3:, -3:] = 850, np.arange(800), highest
-    mask = Mask(encode_mask(labels))
+    mask = encode_mask(labels)
     tracemalloc.start()
-    erased = mask.without([*range(2, 800), 850])
+    erased = erase_cells(mask, [*range(2, 800), 850])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     labels[1000:1050, 1000:1050] = labels[5, 2:] = 0

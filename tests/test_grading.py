@@ -7,10 +7,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from rbc_nb.analysis.pipeline import COLUMNS, RunSettings
 from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
 from rbc_nb.results.grading import ICSH, load_rules, read_thresholds
+from rbc_nb.results.schema import COLUMNS, RunSettings
 from rbc_nb.results.tables import image_table, sample_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]

@@ -11,7 +11,7 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rbc_nb.analysis import outline, pipeline
+from rbc_nb.analysis import outline
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.pipeline import RunSettings, examine, examine_field
 from rbc_nb.data import images, tiles
@@ -23,7 +23,8 @@ from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
 from rbc_nb.imaging.features import FEATURES, measure
 from rbc_nb.imaging.regions import regions_of
-from rbc_nb.results import drawing
+from rbc_nb.inference import tracing
+from rbc_nb.results import drawing, masks
 
 quick = settings(derandomize=True, deadline=None, max_examples=30)
 
@@ -41,9 +42,9 @@ def whole(field):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "PHOTO_PIXELS", 100_000)
-    monkeypatch.setattr(outline, "_TILE", 220)
-    monkeypatch.setattr(outline, "_PROBE", 300)
-    monkeypatch.setattr(pipeline, "_MASK_TILE", 128)
+    monkeypatch.setattr(tracing, "_TILE", 220)
+    monkeypatch.setattr(tracing, "_PROBE", 300)
+    monkeypatch.setattr(masks, "_MASK_TILE", 128)
 
 
 def save(path, samples, **options):

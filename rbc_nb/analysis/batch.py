@@ -16,7 +16,6 @@ from pathlib import Path
 import pandas as pd
 from tqdm import tqdm
 
-from .pipeline import RunSettings
 from .provenance import digest, provenance, with_crop_scale
 from .result import Analysis
 from .workers import examine_all, one_thread
@@ -27,7 +26,9 @@ from ..models.store import load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
 from ..results.folder import ResultsFolder, open_results
 from ..results.grading import load_rules
-from ..results.results_store import SUMMARIES, Listed, folder_lock, known_names, mask_name, store
+from ..results.masks import mask_name
+from ..results.results_store import SUMMARIES, Listed, folder_lock, known_names, store
+from ..results.schema import RunSettings
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-5
 def _checksums(pictures: Mapping[str, Picture], quiet: bool) -> tuple[dict[str, str], dict[str, str]]:

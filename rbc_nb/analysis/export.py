@@ -27,10 +27,10 @@ from ..data.images import background_colour, is_litter, rescale
 from ..data.inputs import Source
 from ..data.tiles import BOX
 from ..errors import InputError
-from ..results.apply_corrections import Mask
 from ..results.drawing import NOT_COUNTED, Mark, Sketch, marks, overlay
 from ..results.folder import open_results
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set
+from ..results.masks import Mask
 from ..results.results_store import ResultsStore, originals
 from ..results.tables import Cell, read_cells
 
@@ -111,8 +111,8 @@ class _Exporter:
         else:
             mask, boxes = Mask(self.stored.found(image, "mask")), ([row[name] for name in BOX] for row in rows)
             polygons = [
-                boundary(mask.window(*box) == row["cell"], (box[0], box[1]))
-                for row, box in zip(rows, boxes, strict=True)
+                boundary(mask[top:bottom, left:right] == row["cell"], (left, top))
+                for row, (left, top, right, bottom) in zip(rows, boxes, strict=True)
             ]
         return (Shape(row, points, self.marks[row["morphology"]]) for row, points in zip(rows, polygons, strict=True))
 

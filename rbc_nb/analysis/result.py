@@ -16,8 +16,9 @@ from ..data.inputs import count_of
 from ..errors import InputError
 from ..results.apply_corrections import CORRECTIONS, Correction
 from ..results.grading import LEAST_CELLS
+from ..results.masks import mask_name
 from ..results.report import Report
-from ..results.results_store import ResultsStore, is_behind, mask_name, open_store, read_cell_table, read_run
+from ..results.results_store import ResultsStore, is_behind, open_store, read_cell_table, read_run
 
 # %% ../../nbs/6_analysis/04_result.ipynb #cell-4
 _UNUSED_SHOWN, _CROP_PIXELS = 5, 100_000

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..analysis.pipeline import Findings
 from ..data.inputs import checksum
 from ..errors import InputError
+from .schema import Findings
 
 # %% ../../nbs/4_results/05_folder.ipynb #cell-5
 _SET_UP = """

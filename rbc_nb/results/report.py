@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from ..analysis.pipeline import NORMAL_UM
 from ..classes import NOT_A_CELL, TRAITS
 from ..data.inputs import count_of
 from .drawing import NOT_COUNTED, Mark, Sketch, marks, overlay
 from .grading import LEAST_CELLS, Rules
+from .schema import NORMAL_UM
 from .tables import Cell, Recall, is_implausible, read_cells
 
 # %% ../../nbs/4_results/06_report.ipynb #cell-5

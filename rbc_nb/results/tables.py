@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..analysis.pipeline import COLUMNS, RunSettings
 from ..classes import NOT_A_CELL, SIZES, TRAITS
 from ..data.files import from_text
 from ..data.inputs import count_of
 from .grading import ICSH, LEAST_CELLS, Grade, Rules, read_thresholds
+from .schema import COLUMNS, RunSettings
 from .shares import interval
 
 # %% ../../nbs/4_results/03_tables.ipynb #cell-5
