@@ -45,7 +45,7 @@ def _cut_free(contour: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def _holds_middle(contour: np.ndarray, shape: tuple[int, ...]) -> bool:
     return cv2.pointPolygonTest(contour, (shape[1] / 2, shape[0] / 2), False) > 0
 
-
+# %% ../../nbs/3_inference/07_crop_outline.ipynb #cell-8
 def _is_whole_cell(contour: np.ndarray, shape: tuple[int, ...]) -> bool:
     (left, top, width, height), area = cv2.boundingRect(contour), cv2.contourArea(contour)
     is_inside = left and top and left + width < shape[1] and top + height < shape[0]

@@ -9,38 +9,38 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.images import rescale
+from ..imaging.regions import equivalent_diameter
 from .unet_maps import CELL, STRIDE, Maps, darkness, find_cells, halve, sigmoid
 from ..models.store import Model
 
 # %% ../../nbs/3_inference/02_scale.ipynb #cell-4
 SMALLEST, LARGEST = 12, 250  # the widths of a normal cell that are searched for, in pixels
 _WINDOWS = (128, 384, 1280)  # in the network's pixels
-_CONVINCING = 9  # no wrong scale shows so many sure cells in the smallest window
+_CONVINCING = 9  # no wrong scale shows so many confident cells in the smallest window
 CELL_AREA = np.pi / 4 * (CELL / 2) ** 2  # in the maps' pixels
 
 
 def working_size(shape: tuple[int, ...], diameter: float) -> tuple[int, int]:
-    """The (width, height) at which the network reads a picture whose cells are `diameter` pixels wide."""
+    """The (width, height) at which the U-Net reads a picture whose cells are `diameter` pixels wide."""
     height, width = (STRIDE * max(1, round(side * CELL / diameter / STRIDE)) for side in shape[:2])
     return width, height
 
 
 def read_maps(grey: np.ndarray, diameter: float, model: Model) -> Maps:
-    """What the network says about a grey picture whose normal cells are `diameter` pixels wide."""
+    """What a U-Net says about a grey picture whose normal cells are `diameter` pixels wide."""
     shade = darkness(rescale(grey, working_size(grey.shape, diameter)))
     return Maps.from_channels(model.run(shade[None, ..., None])[0][0])
 
-# %% ../../nbs/3_inference/02_scale.ipynb #cell-7
+# %% ../../nbs/3_inference/02_scale.ipynb #cell-8
 def typical_width(areas: np.ndarray, weights: np.ndarray) -> float:
-    """The width of a normal cell, given some cells' areas. Odd cells are mostly small, so it aims high."""
+    """The width of a normal cell, given some cells' areas and how much each of them counts."""
     anchor = np.quantile(areas.clip(1), 0.7, weights=weights, method="inverted_cdf")
-    return float(
-        np.sqrt(4 / np.pi * np.average(areas, weights=weights * (np.abs(np.log(areas.clip(1) / anchor)) < 0.35)))
-    )
+    is_near = np.abs(np.log(areas.clip(1) / anchor)) < 0.35
+    return float(equivalent_diameter(np.average(areas, weights=weights * is_near)))
 
-
+# %% ../../nbs/3_inference/02_scale.ipynb #cell-11
 class _Try(NamedTuple):
-    cover: float  # the share of the window that is surely cells
+    cover: float  # the share of the window that is confidently cells
     cells: float  # how many cells' worth that is
     diameter: float
 
@@ -50,9 +50,9 @@ def _try_scale(grey: np.ndarray, diameter: float, window: int, model: Model) -> 
     top, left = (max(0, round((side - window * diameter / CELL) / 2)) for side in grey.shape)
     middle = grey[top : grey.shape[0] - top, left : grey.shape[1] - left]
     maps = read_maps(middle, diameter, model)
-    sure = sigmoid(maps.in_scale) ** 4
+    confidence = sigmoid(maps.in_scale) ** 4
     labels = find_cells(maps).ravel()
-    weights = np.bincount(labels, sure.ravel())[1:]
+    weights = np.bincount(labels, confidence.ravel())[1:]
     if not weights.any():
         return _Try(0, 0, diameter)
     areas = np.bincount(labels, (sigmoid(halve(maps.cell)) * (1 + sigmoid(maps.shared) / 2)).ravel())[1:]
@@ -61,7 +61,7 @@ def _try_scale(grey: np.ndarray, diameter: float, window: int, model: Model) -> 
 
 
 def find_diameter(grey: np.ndarray, model: Model) -> float:
-    """The width of a normal cell in pixels, or 0 if there seem to be no cells at any scale."""
+    """The width of a normal cell in a grey picture, in pixels, or 0 if a U-Net sees no cells at any scale."""
     ladder = max(grey.shape) / 2 ** (0.5 + np.argsort(np.abs(np.arange(16) - 3.9)))  # the usual widths first
     guesses = ladder[(ladder > SMALLEST * 0.9) & (ladder < LARGEST * 1.45)]
     if not guesses.size:

@@ -27,7 +27,7 @@ _TILE, _MARGIN = 1024, 3 * CELL  # in the network's pixels
 _LONGEST_TILE = 6144  # in the picture's pixels
 
 _Finder = Callable[[np.ndarray, float], Iterable[Instance]]  # is given a picture and the width of its cells
-_Batch = tuple[Window, Iterable[Instance]]  # pieces, and the part of the picture that they were found in
+_Batch = tuple[Window, Iterable[Instance]]  # instances, and the part of the picture that they were found in
 
 
 def tiles_for(shape: tuple[int, ...], diameter: float) -> list[Tile]:
@@ -46,7 +46,7 @@ def _tile_by_tile(image: np.ndarray | Scan, diameter: float, find: _Finder) -> I
                 instances.append(Instance(region, *instance[1:]))
         yield window, instances
 
-# %% ../../nbs/3_inference/04_tracing.ipynb #cell-7
+# %% ../../nbs/3_inference/04_tracing.ipynb #cell-8
 SEGMENTERS = ("unet", "watershed")
 
 
@@ -61,7 +61,7 @@ class Outlines:
 
 @dataclass(frozen=True)
 class Traced:
-    """`Outlines` whose labels have not been painted, so that a picture of any size has them."""
+    """The red cells of a picture of any size: as `Outlines`, but with a region for each cell in place of labels."""
 
     regions: Regions
     diameter: float
@@ -71,9 +71,9 @@ class Traced:
         """The same cells with their labels."""
         return Outlines(self.regions[:, :], self.diameter, self.cells)
 
-
+# %% ../../nbs/3_inference/04_tracing.ipynb #cell-9
 def _assemble(batches: Iterable[_Batch], shape: tuple[int, ...], diameter: float) -> Traced:
-    """Number the pieces. Neighbours share only slivers, so one that is a quarter taken was seen from two tiles."""
+    """Number the instances. Neighbours share only slivers, so one that is a quarter taken was seen from two tiles."""
     regions, faults = Regions(shape), []
     points: list[tuple[int, int]] = []
     for window, instances in batches:
@@ -102,10 +102,10 @@ def _in_one_batch(instances: Iterable[Instance], shape: tuple[int, ...], diamete
 
 
 def trace_maps(maps: Maps, grey: np.ndarray, diameter: float) -> Outlines:
-    """The outlines of `all_instances`."""
+    """The outlines of every cell in a grey picture's maps, however doubtful."""
     return _in_one_batch(all_instances(maps, grey), grey.shape, diameter).painted()
 
-
+# %% ../../nbs/3_inference/04_tracing.ipynb #cell-13
 _RUNGS, _TOO_FAR = 6, 1.15  # scales to a doubling; a ratio of widths
 
 
@@ -137,7 +137,7 @@ def _trace_with_watershed(image: np.ndarray) -> Traced:
     diameter = cell_diameter(image)
     return _in_one_batch(watershed_instances(image, diameter) if diameter else (), image.shape, diameter)
 
-# %% ../../nbs/3_inference/04_tracing.ipynb #cell-9
+# %% ../../nbs/3_inference/04_tracing.ipynb #cell-15
 _PROBE, _ENOUGH = 3072, 30  # pixels; cells
 
 
@@ -155,7 +155,7 @@ def _scan_diameter(scan: np.ndarray | Scan, trace_photo: Callable[[np.ndarray], 
 
 
 def trace_cells(image: np.ndarray | Scan, *, segmenter: str | Model = "unet") -> Traced:
-    """Outline every red cell as `outline` does, in a picture of any size."""
+    """Find and number every red cell in a photo or a scan, with "unet", "watershed" or a U-Net's `Model`."""
     if not isinstance(segmenter, Model) and segmenter not in SEGMENTERS:
         raise InputError(f"There is no segmenter {segmenter!r}. Choose one of: {', '.join(SEGMENTERS)}.")
     trace_photo: Callable[[np.ndarray], Traced] = _trace_with_watershed

@@ -17,7 +17,7 @@ _FAINTEST = 0.03  # the least contrast that is assumed, so that bare glass stays
 
 
 def darkness(grey: np.ndarray) -> np.ndarray:
-    """The network's input for a grey picture: about 0 on glass and 1 on cells, in any light and stain."""
+    """The U-Net's input for a grey picture: about 0 on glass and 1 on cells, in any light and stain."""
     grey = grey.astype(np.float32)
     coarse = cv2.resize(grey, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
     window = np.ones((CELL // 2 + 1,) * 2, np.uint8)  # two cells wide
@@ -31,7 +31,7 @@ def darkness(grey: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/3_inference/01_unet_maps.ipynb #cell-8
 class Maps(NamedTuple):
-    """What the network says about each pixel. The maps that answer yes or no are log odds."""
+    """What the U-Net says about each pixel. The maps that answer yes or no are log odds."""
 
     cell: np.ndarray  # is it in a red cell?
     core: np.ndarray  # is it in the inner part of one?
@@ -63,7 +63,7 @@ def halve(values: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/3_inference/01_unet_maps.ipynb #cell-10
 def depths(labels: np.ndarray) -> np.ndarray:
-    """How deep each pixel lies in its cell: 0 outside, and 1 at the deepest."""
+    """How deep each pixel of a picture of labels lies in its cell: 0 outside, and 1 at the deepest."""
     around = labels.astype(np.uint16)
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
     inner = (cv2.erode(around, cross) == cv2.dilate(around, cross)) & (labels > 0)
@@ -74,7 +74,7 @@ def depths(labels: np.ndarray) -> np.ndarray:
 
 
 def cores(labels: np.ndarray) -> np.ndarray:
-    """How far each pixel is in its cell's core, from 0 to 1."""
+    """How far each pixel of a picture of labels is in its cell's core, from 0 to 1."""
     return np.clip(4 * depths(labels) - 1.5, 0, 1)
 
 
@@ -106,7 +106,7 @@ def _votes(maps: Maps, inside: np.ndarray) -> np.ndarray:
 
 
 def find_cells(maps: Maps) -> np.ndarray:
-    """Give each cell a number of its own, at the maps' half resolution. Some numbers go unused."""
+    """Label the cells in a U-Net's maps, at half the input's resolution. Some numbers go unused."""
     inside = halve(maps.cell > 0) > 0
     votes = _votes(maps, inside)
     counts = np.bincount(votes, sigmoid(maps.core[inside]), inside.size).astype(np.float32).reshape(inside.shape)

@@ -20,7 +20,7 @@ from ..data.tiles import BOX, box_centres
 from ..imaging.morphology import dilation, opening, solidity
 from ..imaging.preprocess import gaussian_filter, to_grey
 from ..imaging.segment import otsu_threshold
-from ..inference.instances import one_piece
+from ..inference.instances import largest_part
 from ..inference.scale import find_diameter, read_maps
 from ..inference.tracing import trace_maps
 from ..inference.unet_maps import Maps, sigmoid
@@ -114,7 +114,7 @@ def _second_looks(image: np.ndarray, box: np.ndarray, teacher: Model) -> Iterato
 
 def _sickle_in(seen: np.ndarray, box: np.ndarray) -> tuple[float, np.ndarray]:
     """The largest thing seen in a box, after its merit: its solidity if it is long, spans the box and stays inside."""
-    mask = opening(one_piece(seen & box))
+    mask = opening(largest_part(seen & box))
     contours, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if len(contours) != 1:
         return 0.0, mask
