@@ -19,7 +19,7 @@ from ..data.tiles import BOX, central_point, is_scan
 from ..errors import InputError
 from ..imaging.features import FEATURES, cell_features, measure
 from ..imaging.preprocess import to_grey
-from ..imaging.regions import Region, Regions, region_of
+from ..imaging.regions import Region, Regions, equivalent_diameter, region_of
 from ..inference.crop_outline import outline_crop
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
 from ..models.store import load_model
@@ -30,7 +30,7 @@ from ..results.schema import COLUMNS, NORMAL_UM, Findings, RunSettings
 # %% ../../nbs/6_analysis/03_pipeline.ipynb #cell-5
 def sizes(area: np.ndarray, pixel_size: float | None) -> dict[str, np.ndarray]:
     """The columns `size` and `diameter_um` for cells of some areas in pixels. Both are empty without a pixel size."""
-    diameter = 2 * np.sqrt(area / np.pi) * (pixel_size or np.nan)
+    diameter = equivalent_diameter(area) * (pixel_size or np.nan)
     classes = {"microcyte": diameter < NORMAL_UM[0], "macrocyte": diameter > NORMAL_UM[1], "normal": diameter > 0}
     return {"size": np.select(list(classes.values()), list(classes), ""), "diameter_um": diameter}
 

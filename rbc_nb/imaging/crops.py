@@ -11,6 +11,7 @@ import pandas as pd
 from ..errors import InputError
 from .morphology import closing, dilation, erosion, fill_pallor, opening
 from .preprocess import gaussian_filter, to_grey
+from .regions import equivalent_diameter
 from .segment import even_light, field_of_view, segment_crop, stained, watershed
 
 # %% ../../nbs/1_imaging/06_crops.ipynb #cell-5
@@ -32,7 +33,7 @@ def lone_cells(field: np.ndarray) -> pd.DataFrame:
         x, y = outline[:, 0].T
         area = cv2.contourArea(outline)
         if inside[y, x].all() and area > 0.9 * cv2.contourArea(cv2.convexHull(outline)):
-            radii = np.array([np.sqrt(area / np.pi), cv2.minEnclosingCircle(outline)[1]])
+            radii = np.array([equivalent_diameter(area) / 2, cv2.minEnclosingCircle(outline)[1]])
             rows.append((x.mean(), y.mean(), *(2 * radii + 1)))  # the outline runs half a pixel inside the edge
     return pd.DataFrame(np.reshape(rows, (-1, 4)) / zoom, columns=["x", "y", "diameter", "length"])
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..errors import InputError
 from .preprocess import to_grey
-from .regions import Region, Regions, region_of, regions_of
+from .regions import Region, Regions, equivalent_diameter, region_of, regions_of
 from .segment import segment_crop
 
 # %% ../../nbs/1_imaging/04_features.ipynb #cell-4
@@ -85,7 +85,7 @@ def _shapes(cells: Sequence[Region]) -> dict[str, np.ndarray]:
         "minor_axis": minor,
         "eccentricity": np.sqrt(1 - np.divide(minor, major, out=np.ones_like(area), where=major > 0) ** 2),
         "aspect_ratio": extents[each, flat - 90] / extents[each, flat],
-        "compactness": np.sqrt(4 * area / np.pi) / extents.max(axis=1),
+        "compactness": equivalent_diameter(area) / extents.max(axis=1),
     }
 
 

@@ -10,6 +10,7 @@ from skimage.measure import find_contours
 
 from .crops import CELL_WIDTH, centre_cell, optical_density
 from .preprocess import gaussian_filter
+from .regions import equivalent_diameter
 
 # %% ../../nbs/1_imaging/08_radial_features.ipynb #cell-5
 SPOKES = 64
@@ -28,7 +29,7 @@ def _outwards(points: np.ndarray) -> np.ndarray:
 
 
 def _outline_measures(offsets: np.ndarray, moments: dict[str, float]) -> list:
-    radius = np.sqrt(moments["m00"] / np.pi)
+    radius = equivalent_diameter(moments["m00"]) / 2
     spread = np.array([[moments["mu20"], moments["mu11"]], [moments["mu11"], moments["mu02"]]]) / moments["m00"]
     spread += np.eye(2) / 12  # a pixel's own
     narrow, wide = np.linalg.eigvalsh(spread)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..classes import MORPHOLOGIES
 from ..imaging.preprocess import to_grey
+from ..imaging.regions import equivalent_diameter
 from .crop_outline import lone_cell
 from .reading import read_crops
 from ..models.store import Model
@@ -28,7 +29,7 @@ _FULL_SIZED = ("normal", "target", "stomatocyte", "ovalocyte", "echinocyte")
 
 def _width(crop: np.ndarray) -> float:
     cell = lone_cell(to_grey(crop))
-    return 2 * math.sqrt(cell.mask.sum() / math.pi) if cell else math.nan
+    return equivalent_diameter(cell.mask.sum()) if cell else math.nan
 
 
 def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:

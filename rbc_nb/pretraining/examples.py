@@ -23,6 +23,7 @@ from ..data.parts import field_parts
 from ..data.simulate import simulate_field
 from ..data.splits import keep_duplicates_together
 from ..data.tiles import box_centres
+from ..imaging.regions import equivalent_diameter
 from ..imaging.segment import segment_crop
 from ..inference.views import cut_views
 
@@ -64,7 +65,7 @@ def proportions(mask: np.ndarray, diameter: float) -> tuple[float, float, float]
     rim = max(cv2.findContours(fine, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=len)[:, 0]
     offsets = rim - np.array([moments["m10"], moments["m01"]]) / area
     radii = np.linalg.norm(offsets @ axes / np.sqrt(spreads / area), axis=1) / 2
-    return np.sqrt(4 * area / np.pi) / 100, np.sqrt(spreads[1] / spreads[0]), radii.std()
+    return equivalent_diameter(area) / 100, np.sqrt(spreads[1] / spreads[0]), radii.std()
 
 
 def measured_shapes(table: pd.DataFrame) -> pd.Series:

@@ -14,6 +14,7 @@ from numpy.random import Generator
 from ..classes import SHAPE_OF
 from ..data.cells import Cells
 from ..data.morphology import CIRCLE, Rectangle, blob, blur, random_cell, soften, stretch, turn
+from ..imaging.regions import equivalent_diameter
 from rbc_nb.pretraining.examples import (
     PATCH_CELL_WIDTH,
     PATCH_SIDE,
@@ -70,7 +71,7 @@ _PLACES = _OFFSETS + 1j * _OFFSETS[:, None]
 
 def warp_cell(patch: np.ndarray, mask: np.ndarray, outline: np.ndarray) -> np.ndarray:
     """Stretch the round cell under a patch's `mask` to an `outline` in normal radii, and centre it."""
-    radius, old = PATCH_CELL_WIDTH / 2, np.sqrt(mask.sum() / np.pi)
+    radius, old = PATCH_CELL_WIDTH / 2, equivalent_diameter(mask.sum()) / 2
     new = radius * np.interp(np.angle(_PLACES), np.angle(outline), np.abs(outline), period=2 * np.pi)
     reach = np.abs(_PLACES)
     core = new.min() / 2  # the middle is scaled evenly, and distant neighbours stay put

@@ -17,6 +17,7 @@ from ..data.labels import chula_points
 from ..data.splits import keep_duplicates_together
 from ..imaging.crops import CELL_WIDTH, cut_out, lone_cells, normal_diameter, normalise
 from ..imaging.features import shape_features
+from ..imaging.regions import equivalent_diameter
 
 # %% ../../nbs/7_study/01_five_morphologies.ipynb #cell-5
 def spread(cells: pd.DataFrame, limit: int, *, seed: int = 0) -> pd.DataFrame:
@@ -35,7 +36,7 @@ def is_round(mask: np.ndarray) -> bool:
     shape = shape_features(mask)
     return (
         shape["minor_axis"] >= 0.85 * shape["major_axis"]
-        and abs((4 * shape["area"] / np.pi) ** 0.5 / CELL_WIDTH - 1) <= 0.15
+        and abs(equivalent_diameter(shape["area"]) / CELL_WIDTH - 1) <= 0.15
     )
 
 # %% ../../nbs/7_study/01_five_morphologies.ipynb #cell-11
