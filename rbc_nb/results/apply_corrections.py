@@ -6,17 +6,15 @@ __all__ = ['CORRECTIONS', 'FIELDS', 'Correction', 'Known', 'read_content', 'is_b
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-2
 import csv
-import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..classes import MORPHOLOGIES, NOT_A_CELL, SHAPE_OF
 from ..data.files import csv_text, from_text
-from ..data.sheets import PictureNames, parse_sheet, tidy
+from ..data.points import parse_points
+from ..data.sheets import PictureNames, parse_sheet
 from ..errors import InputError
 from .schema import COLUMNS
 
@@ -58,37 +56,13 @@ def is_blank(content: bytes) -> bool:
     return not content.strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")
 
 
-def _pixel(text: str, where: str) -> int:
-    if re.fullmatch(r"[1-9][.,]\d{3}", text):
-        raise InputError(
-            f"{where} is {text!r}, which could be {text[0]} or {text[0] + text[2:]}. Write a whole number."
-        )
-    with suppress(ValueError, OverflowError):
-        return math.floor(float("".join(text.split()).replace(",", ".")))
-    raise InputError(f"{where} is {text!r}. Write a number of pixels.")
-
-
-def _plain_class(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", tidy(name).casefold())
-
-
 def read_corrections(content: bytes, path: Path, known: Known) -> list[Correction]:
     """The corrections in the `content` of the file at `path`. A row without a class is none."""
     if is_blank(content):
         return []
-    classes = list(dict.fromkeys([*known.classes, *MORPHOLOGIES, NOT_A_CELL]))
-    spelling = {_plain_class(name): name for name in reversed(classes)}
-    corrections = []
-    for row, image, x, y, written in parse_sheet(content, path, FIELDS).table.itertuples(name=None):
-        where, name = f"{path}, row {row}", from_text(written)
-        if not name:
-            continue
-        if name not in classes and not (name := spelling.get(_plain_class(name), "")):
-            raise InputError(f"{where}: there is no class {written!r}. Choose from: {', '.join(classes)}.")
-        image = known.pictures.meant(image, where)
-        point = (0, 0) if known.crops and not x + y else (_pixel(x, f"{where}: x"), _pixel(y, f"{where}: y"))
-        corrections.append(Correction(row, image, *point, name))
-    return corrections
+    rows = parse_sheet(content, path, FIELDS).table
+    points = parse_points(rows, path, known.pictures, [*known.classes, *MORPHOLOGIES], crops=known.crops)
+    return [Correction(*point) for point in points.itertuples(name=None)]
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-8
 class Matched(NamedTuple):
