@@ -33,7 +33,8 @@ from rbc_nb.finetune.labelled import (
     point_scenes,
     point_sheets,
 )
-from ..inference.heads import EMBEDDING, best_power
+from ..inference.calibration import fit_temperature
+from ..inference.heads import EMBEDDING
 from ..inference.paper_models import PAPERS, paper_probabilities
 from ..inference.reading import apply_head
 from ..models.store import FORMAT, Head, Model, load_model, model_folder
@@ -98,7 +99,9 @@ def _held_out(
     table = table[table.trained.notna()]
     if learner.rehearsed or table.empty:
         return table, 1
-    return table, best_power(probabilities.loc[table.index].to_numpy(), probabilities.columns.get_indexer(table.label))
+    return table, 1 / fit_temperature(
+        probabilities.loc[table.index].to_numpy(), table.label.to_numpy()[:, None] == probabilities.columns.to_numpy()
+    )
 
 
 def _calibrated(head: Head, power: float) -> Head:

@@ -16,7 +16,7 @@ from ..imaging.crops import CELL_WIDTH, CROP_SIZE, normalise
 from ..imaging.features import crop_features
 from ..imaging.pose import align
 from ..imaging.preprocess import to_grey
-from .heads import sharpened
+from .calibration import with_temperature
 from .views import cut_colours
 from ..models.store import Head, open_session
 
@@ -90,4 +90,5 @@ def _predictor(head: Head) -> Predictor:
 def paper_probabilities(head: Head, squares: np.ndarray) -> np.ndarray:
     """The probability of each of a stored classifier's classes, for each of some `colour_squares`."""
     batches = [_predictor(head)(redrawn(squares[at : at + _BATCH])) for at in range(0, len(squares), _BATCH)]
-    return sharpened(np.concatenate([np.empty((0, len(head.classes))), *batches]), head.arrays["power"].item())
+    temperature = 1 / head.arrays["power"].item()  # a folder holds its inverse
+    return with_temperature(np.concatenate([np.empty((0, len(head.classes))), *batches]), temperature)

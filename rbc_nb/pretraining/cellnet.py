@@ -11,13 +11,13 @@ import cv2
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
-from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from ..classes import MORPHOLOGIES, SHAPES
 from ..data.cells import Cells
 from ..data.morphology import blur
+from ..inference.calibration import fit_temperature
 from ..inference.views import SIDE, VIEW_CELL_WIDTH, glass_level, to_density
 from ..models.network import in_batches, keras
 from .examples import PATCH_CELL_WIDTH, PATCH_SIDE, allowed
@@ -147,13 +147,6 @@ def train(weights: list[np.ndarray], examples: Cells, steps: int, rate: float) -
 PREVALENCE = dict.fromkeys(MORPHOLOGIES, 0.05) | {"normal": 0.55, "sickle": 0.01, "schistocyte": 0.01, "other": 0.03}
 
 
-def _sharpness(logits: np.ndarray, may_be: np.ndarray) -> float:
-    def log_loss(sharpness: float) -> float:
-        return -np.log((softmax(sharpness * logits, axis=1) * may_be).sum(axis=1) + 1e-9).mean()
-
-    return float(minimize_scalar(log_loss, bounds=(0.2, 3)).x)
-
-
 def calibrated(weights: list[np.ndarray], training: Cells, held_out: Cells) -> keras.Model:
     """A trained network whose outputs are three sets of calibrated probabilities, the zoom and the embedding."""
     network = build()
@@ -162,15 +155,15 @@ def calibrated(weights: list[np.ndarray], training: Cells, held_out: Cells) -> k
     shares = softmax(in_batches(network, drawn)[:, _MORPHOLOGY], axis=1).mean(axis=0)
     shifts = np.log(list(PREVALENCE.values()) / shares).astype(np.float32)
     seen, truth = in_batches(network, to_density(plain_views(held_out.images))), _targets(held_out.table)
+    morphology = fit_temperature(softmax(seen[:, _MORPHOLOGY] + shifts, axis=1), truth[:, _MORPHOLOGY])
+    shape = fit_temperature(softmax(seen[:, _SHAPE], axis=1), truth[:, _SHAPE])
     known = ~np.isnan(truth[:, -2])
     pale = LogisticRegression().fit(seen[known, -2:-1], truth[known, -2])
 
     ops, embedding, logits = keras.ops, network.layers[-1].input, network.outputs[0]
     outputs = [
-        ops.softmax(
-            (logits[:, _MORPHOLOGY] + shifts) * _sharpness(seen[:, _MORPHOLOGY] + shifts, truth[:, _MORPHOLOGY])
-        ),
-        ops.softmax(logits[:, _SHAPE] * _sharpness(seen[:, _SHAPE], truth[:, _SHAPE])),
+        ops.softmax((logits[:, _MORPHOLOGY] + shifts) / morphology),
+        ops.softmax(logits[:, _SHAPE] / shape),
         ops.sigmoid(logits[:, -2] * pale.coef_.item() + pale.intercept_.item()),
         ops.exp(logits[:, -1]),
         embedding,
