@@ -14,8 +14,9 @@ from scipy.ndimage import binary_fill_holes
 from test_analyze import contents, field, rbc, save
 
 from rbc_nb.analysis.batch import analyze
-from rbc_nb.analysis.export import FORMATS, export, safe_names
+from rbc_nb.analysis.export import FORMATS, export
 from rbc_nb.data.cells import read_class_folders
+from rbc_nb.data.file_names import safe_names
 from rbc_nb.data.images import read_image
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
