@@ -68,6 +68,18 @@ DATASETS = {
         licence="MIT",
         credit="The authors of the BCCD Dataset",
     ),
+    "bcisc": Dataset(
+        repository="fpklipic/BCISC",
+        commit="10cd08c052856fe10f6507248f4ca9e76df58aec",
+        licence="Apache 2.0",
+        credit="The authors of BCISC, doi 10.1002/jbio.201800488",
+    ),
+    "pbc": Dataset(
+        repository="Zegorax/TI-RedBloodCells",
+        commit="d20b6c28ea21dc32b26e6bde610724a7401ae180",
+        licence="CC BY 4.0, as third parties report it",
+        credit="Acevedo et al. 2020, doi 10.17632/snkd93bnjr.1",
+    ),
 }
 
 

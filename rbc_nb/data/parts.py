@@ -10,7 +10,7 @@ from .datasets import manifest
 from .labels import uganda_photos
 
 # %% ../../nbs/0_data/12_parts.ipynb #cell-4
-FIELD_SETS = ("chula-rbc12", "uganda-sickle", "bccd", "aslan-bcd")
+FIELD_SETS = ("chula-rbc12", "uganda-sickle", "bccd", "bcisc", "pbc", "aslan-bcd")
 
 
 def _groups(dataset: str) -> pd.Series:
@@ -19,8 +19,9 @@ def _groups(dataset: str) -> pd.Series:
     pictures = (
         manifest(dataset).query("path.str.endswith('.jpg') or path.str.endswith('.png')").set_index("path", drop=False)
     )
-    numbers = pictures.path.str.extract(r"(\d+)\.", expand=False).astype(int).groupby(pictures.sha256).transform("min")
-    return numbers if dataset == "aslan-bcd" else numbers // 4
+    numbers = pictures.path.str.extract(r"(\d+)(?:-\d+)?\.", expand=False).astype(int)
+    numbers = numbers.groupby(pictures.sha256).transform("min")
+    return numbers // 4 if dataset in ("chula-rbc12", "bccd") else numbers
 
 
 def field_parts(dataset: str) -> pd.DataFrame:
