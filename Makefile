@@ -43,7 +43,7 @@ test: $(INSTALLED)
 	"$(BIN)/pytest" -q -n 2 --dist loadfile --ignore tests/test_export.py
 
 lab: $(INSTALLED)
-	"$(BIN)/jupyter" lab nbs
+	"$(BIN)/jupyter" lab --ServerApp.root_dir=. nbs/index.ipynb
 
 install: $(INSTALLED)
 
