@@ -20,8 +20,7 @@ import tifffile
 from PIL import Image
 from typer.testing import CliRunner
 
-from rbc_nb.analysis import pipeline, workers
-from rbc_nb.analysis import provenance as recipe
+from rbc_nb.analysis import pipeline, provenance, workers
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.cli import app
@@ -313,7 +312,9 @@ def test_a_rerun_does_only_what_changed(smears, out, examined, monkeypatch):
     assert rerun() == ["loose.png", "b.png"]
     assert results(out) == results(analyze(smears, quiet=True).folder) and not (out / "masks/p2").exists()
     assert len(rerun(pixel_size=0.3)) == 3
-    monkeypatch.setattr(recipe, "__version__", "99")
+    monkeypatch.setattr(provenance, "__version__", "99")
+    assert rerun(pixel_size=0.3, model=shutil.copytree(SHIPPED / "cellnet", out.with_name("moved"))) == ["loose.png"]
+    monkeypatch.setattr(provenance, "version", lambda package: "99")
     assert len(rerun(pixel_size=0.3)) == 3
 
 
@@ -408,7 +409,7 @@ def test_intervals_cover_the_truth(fields, evenness):
 def test_simulated_patients_get_their_grades(tmp_path, out, examined):
     smears, model = tmp_path / "in", shutil.copytree(SHIPPED / "cellnet", tmp_path / "model")
     card = json.loads((model / "card.json").read_text())
-    (model / "card.json").write_text(json.dumps({"false_calls": {"sickle": 0.2, "schistocyte": 0.3}} | card))
+    (model / "card.json").write_text(json.dumps(card | {"false_calls": {"sickle": 0.2, "schistocyte": 0.3}}))
     assert rbc("data", "simulate", smears).exit_code == 0 and rbc("data", "simulate", smears).exit_code == 2
 
     def samples(*words):
@@ -417,6 +418,7 @@ def test_simulated_patients_get_their_grades(tmp_path, out, examined):
         return (row for _, row in read(out / "samples.csv").iterrows())
 
     elliptocytosis, healthy, sickle = samples()
+    assert json.loads((out / "run.json").read_text())["grading"]["false_calls"] == {"sickle": 0.2, "schistocyte": 0.3}
     assert healthy.filter(like="grade_").tolist() == ["0"] * 13 and healthy.sickle_cells != "present"
     assert (sickle.grade_sickle, sickle.sickle_cells) == ("3+", "present")
     assert (elliptocytosis.grade_elliptocyte, elliptocytosis.grade_sickle) == ("3+", "0")

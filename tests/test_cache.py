@@ -25,7 +25,7 @@ def fingerprint_after(folder, old, new):
     (folder / "lab").mkdir(parents=True)
     for name, code in PACKAGE.items():
         (folder / "lab" / name).write_text(code.replace(old, new))
-    show = "from rbc_nb.study.cache import fingerprint; from lab.model import Model; print(fingerprint(Model))"
+    show = "from rbc_nb.data.cache import fingerprint; from lab.model import Model; print(fingerprint(Model))"
     return subprocess.check_output([sys.executable, "-c", show], cwd=folder)
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
+from rbc_nb.analysis import cluster
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.pipeline import RunSettings, examine
 from rbc_nb.analysis.workers import examine_all
@@ -18,7 +19,6 @@ from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 
 distributed = pytest.importorskip("distributed")
-cluster = pytest.importorskip("rbc_nb.analysis.cluster")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
 
 
@@ -67,9 +67,11 @@ def test_workers_need_not_see_the_files(client, smears, monkeypatch):
 
 def test_a_worker_with_another_model_stops_the_run(client, smears, tmp_path, monkeypatch):
     model = shutil.copytree(SHIPPED / "cellnet", tmp_path / "model")
-    ours = cluster.recipe(RunSettings(str(model)))
-    monkeypatch.setattr(cluster, "recipe", lambda settings: ours)
-    (model / "card.json").write_text(json.dumps(json.loads((model / "card.json").read_text()) | {"note": "retrained"}))
+    ours = cluster.provenance(RunSettings(str(model)))
+    monkeypatch.setattr(cluster, "provenance", lambda settings: ours)
+    (model / "card.json").write_text(
+        json.dumps(json.loads((model / "card.json").read_text()) | {"colour_mix": [0, 1, 0]})
+    )
     with pytest.raises(InputError, match="differs from this machine in its classifier"):
         list(examine_all([smears / "0.jpg"], RunSettings(str(model)), None, client.scheduler.address))
     shutil.rmtree(model)
@@ -98,6 +100,5 @@ def test_an_address_that_nobody_answers_is_named(smears, monkeypatch):
 
 def test_without_dask_the_extra_is_named(client, smears, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.delitem(sys.modules, "rbc_nb.analysis.cluster", raising=False)
     with pytest.raises(InputError, match=r"rbc_nb\[cluster\]"):
         analyze(smears, scheduler=client.scheduler.address)

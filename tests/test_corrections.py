@@ -17,8 +17,9 @@ from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
+from rbc_nb.finetune.reviewed import reviewed_cells
 from rbc_nb.results import results_store as stored
-from rbc_nb.results.corrections import edited, reviewed_cells
+from rbc_nb.results.corrections import edited
 from rbc_nb.results.masks import Mask, encode_mask, erase_cells
 from rbc_nb.results.review_session import CORRECTED, ReviewSession
 from rbc_nb.results.schema import COLUMNS
@@ -174,7 +175,7 @@ def test_a_crop_is_corrected_by_its_name_alone(tmp_path):
     result = analyze(crops, tmp_path, crops=True, quiet=True)
     assert result.cells[["image", "corrected"]].to_numpy().tolist() == [["a", True], ["c", False]]
     assert result.samples[["cells", "sickle_cells"]].to_numpy().tolist() == [[2, "present"]]
-    assert [rows.correction[0] for _, _, rows in reviewed_cells(result, source=crops)] == ["sickle", "not_a_cell"]
+    assert [rows.correction[0] for _, _, rows in reviewed_cells(tmp_path, source=crops)] == ["sickle", "not_a_cell"]
     assert not (tmp_path / "masks").exists()
 
 

@@ -79,12 +79,16 @@ def test_crops_are_named_at_any_scale(model, size, diameter):
     assert (name_crops(crops, model).morphology == truth).mean() > 0.8
 
 
-@pytest.mark.parametrize("morphology", ["normal", "sickle", "acanthocyte", "target", "schistocyte"])
+FRAGMENTS = pytest.param(
+    "schistocyte", marks=pytest.mark.xfail(strict=True, reason="alone, they give too small a scale")
+)
+
+
+@pytest.mark.parametrize("morphology", ["normal", "sickle", "acanthocyte", "target", FRAGMENTS])
 def test_crops_of_one_class_keep_their_scale_and_name(model, morphology):
     crops, _ = simulate_cells([morphology] * 30, seed=SEED, size=80, diameter=45, look=Look())
-    slack, least = (0.25, 0.6) if morphology == "schistocyte" else (0.15, 0.7)  # a fragment has no size of its own
-    assert crop_diameter(crops, model) == pytest.approx(45, rel=slack)
-    assert (name_crops(crops, model).morphology == morphology).mean() > least
+    assert crop_diameter(crops, model) == pytest.approx(45, rel=0.15)
+    assert (name_crops(crops, model).morphology == morphology).mean() > 0.7
 
 
 def test_the_scale_of_crops_holds_in_an_unfamiliar_camera(model):

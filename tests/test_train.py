@@ -19,7 +19,8 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.splits import find_duplicates
 from rbc_nb.errors import InputError
-from rbc_nb.finetune import adapt
+from rbc_nb.finetune.adapt import analyser_names, simulated_cells
+from rbc_nb.finetune.corrected_head import WATCHED, fit_corrections, rehearsal
 from rbc_nb.inference.paper_models import colour_squares
 from rbc_nb.inference.reading import apply_head
 from rbc_nb.models import store
@@ -191,7 +192,7 @@ def test_labels_without_meaning_score_near_chance(tmp_path):
 
 def test_points_from_a_sheet_as_excel_saves_it(tmp_path):
     cells = write_fields(tmp_path / "in", {"a.png": 1, "b.png": 2}, {"normal": 1, "echinocyte": 1})
-    labels = cells.morphology.map({"normal": "Normal", "echinocyte": "burr"}).mask(cells.index == 0, "not_a_cell")
+    labels = cells.morphology.map({"normal": "Normal", "echinocyte": "burr"}).mask(cells.index == 0, "Not a cell")
     rows = [f"{at.image[0].upper()};{at.x},5;{at.y};{labels[at.Index]}" for at in cells.itertuples()]
     (tmp_path / "in/points.csv").write_text("\n".join(["My cells", "Image;X;Y;Class", *rows]), encoding="utf-8-sig")
     result = rbc("train", tmp_path / "in", "--out", tmp_path / "model")
@@ -205,7 +206,8 @@ def test_points_from_a_sheet_as_excel_saves_it(tmp_path):
     [
         ("c.png,5,5,a", "row 3: 'c.png' matches no picture"),
         ("a.png,256,5,a", "row 3: x and y must be pixels within a.png"),
-        ("a.png,left,5,a", "row 3: x and y"),
+        ("a.png,left,5,a", "row 3: x is 'left'"),
+        ('a.png,"1,509",5,a', "row 3: x is '1,509', which could be 1 or 1509"),
         ("a.png,5,5,", "row 3 has no class"),
         ("a.png,50,50,B", "only the class 'b'"),
     ],
@@ -233,7 +235,9 @@ def test_corrections_are_learnt_from_a_results_folder(tmp_path):
     assert all(training.card[field] == shipped[field] for field in ("classes", "fits", "least_confidence"))
     assert all(training.card["false_calls"][name] >= rate for name, rate in shipped["false_calls"].items())
     scores = training.scores.set_index("cells")
-    assert scores.trained["corrected"] > 50 > scores.shipped["corrected"] and scores.shipped["uncorrected"] == 100
+    assert scores.trained["corrected"] > 60 > scores.shipped["corrected"]
+    others = training.held_out.query("not given and shipped != 'target'")  # p3's target cells should change
+    assert len(others) > 50 and (others.trained == others.shipped).mean() > 0.9
     third = cells.query("image == 'p3/a.png'")
     names = names_at(analyze(moved, model=training.folder, quiet=True), third)
     assert (names == third.morphology.replace("target", "other")).mean() > 0.85
@@ -242,7 +246,7 @@ def test_corrections_are_learnt_from_a_results_folder(tmp_path):
 @pytest.fixture(scope="module")
 def simulated():
     network = load_model("cellnet")
-    return adapt.rehearsal(network), adapt.simulated(MORPHOLOGIES * 20, network, seed=7)
+    return rehearsal(network), simulated_cells(MORPHOLOGIES * 20, network, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -251,15 +255,15 @@ def simulated():
 )
 def test_even_bad_corrections_neither_erase_other_classes_nor_invent_dangerous_ones(simulated, shown, said):
     network, (rehearsed, unseen) = load_model("cellnet"), simulated
-    corrected = adapt.simulated([shown] * 8, network, seed=8)
+    corrected = simulated_cells([shown] * 8, network, seed=8)
     corrected.table["label"] = said
-    head, card = adapt.fit_corrections(corrected, rehearsed, network.card)
+    head, card = fit_corrections(corrected, rehearsed, network.card)
     assert card["classes"][:12] == list(MORPHOLOGIES) and said in card["classes"]
-    before = adapt.named(unseen.upright, network.card).morphology
-    after = adapt.named(apply_head(head, unseen.upright), card).morphology
+    before = analyser_names(unseen.upright, network.card).morphology
+    after = analyser_names(apply_head(head, unseen.upright), card).morphology
     for name in set(MORPHOLOGIES) - {shown}:
         assert (after == name)[unseen.labels == name].sum() >= (before == name)[unseen.labels == name].sum() - 3
-    for name in adapt.WATCHED:
+    for name in WATCHED:
         false_before, false_after = ((names == name)[unseen.labels != name].sum() for names in (before, after))
         assert false_after <= false_before + (name == said)
 
@@ -344,9 +348,9 @@ def test_a_graphics_card_is_preferred_and_a_remote_provider_never_used(monkeypat
 
 
 def test_a_paper_s_model_names_the_extra(crops, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rbc_nb.finetune.paper_training", None)
-    result = rbc("train", crops, "--out", tmp_path / "model", "--model", "elm")
-    assert result.exit_code == 2 and "--model elm needs the study extra" in result.output
+    monkeypatch.setitem(sys.modules, "rbc_nb.finetune.network_training", None)
+    result = rbc("train", crops, "--out", tmp_path / "model", "--model", "cnn_lstm")
+    assert result.exit_code == 2 and "--model cnn_lstm needs the study extra" in result.output
 
 
 def test_export_is_a_command(crops, tmp_path):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import imageio.v3 as iio
 import numpy as np
 import pytest
@@ -6,9 +9,12 @@ from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.train import train
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
-from rbc_nb.finetune.paper_training import paper_estimator, stored
-from rbc_nb.inference.paper_models import PAPERS, paper_probabilities, redrawn
+from rbc_nb.finetune.network_training import network_head
+from rbc_nb.finetune.paper_training import FEATURE_CLASSIFIERS, fit_feature_classifier
+from rbc_nb.inference.paper_models import PAPERS, paper_probabilities
 from rbc_nb.models.alexnet import AlexNetClassifier
+from rbc_nb.models.cnn_lstm import CNNLSTMClassifier
+from rbc_nb.models.encoding import redrawn
 from rbc_nb.models.inception import InceptionClassifier
 from rbc_nb.models.network import keras
 
@@ -28,20 +34,43 @@ def test_a_stored_classifier_answers_as_the_study_s_does(method, monkeypatch):
     estimator = {
         "alexnet": lambda: AlexNetClassifier(width=1 / 32, **TINY),
         "inception_v3": lambda: InceptionClassifier(copies=0, **TINY),
-        "cnn_lstm": lambda: paper_estimator(method).set_params(size=8, epochs=1, min_epoch_size=1),
-    }.get(method, lambda: paper_estimator(method))()
+        "cnn_lstm": lambda: CNNLSTMClassifier(size=8, epochs=1, min_epoch_size=1),
+        **FEATURE_CLASSIFIERS,
+    }[method]()
     squares = simulate_cells(LABELS.tolist(), diameter=36)[0]
     crops = redrawn(squares)
     expected = estimator.fit(crops[:8], LABELS[:8]).predict_proba(crops[8:])
-    found = paper_probabilities(stored(method, estimator, crops[0]), squares[8:])
+    if method in FEATURE_CLASSIFIERS:
+        head = fit_feature_classifier(method, crops[:8], LABELS[:8])
+    else:
+        head = network_head(method, estimator, crops[0])
+    found = paper_probabilities(head, squares[8:])
     assert np.abs(found - expected).max() < 0.05 * np.ptp(expected[:, 0])
 
 
-def test_a_paper_s_model_names_fields_and_crops(tmp_path):
+@pytest.fixture
+def folders(tmp_path):
     for number, crop in enumerate(simulate_cells(LABELS.tolist() * 2, look=Look())[0]):
         (folder := tmp_path / "crops" / ["round", "long"][number % 2]).mkdir(parents=True, exist_ok=True)
         iio.imwrite(folder / f"{number}.png", crop)
-    training = train(tmp_path / "crops", tmp_path / "model", model="svm")
+    return tmp_path / "crops"
+
+
+def test_the_elm_and_the_svm_train_without_tensorflow(folders, tmp_path):
+    script = """
+import sys, rbc_nb
+sys.modules.update(keras=None, tensorflow=None, safetensors=None)
+for method in ("elm", "svm"):
+    print(rbc_nb.train(*sys.argv[1:], model=method).card["method"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, folders, tmp_path / "model"]).split() == [
+        b"elm",
+        b"svm",
+    ]
+
+
+def test_a_paper_s_model_names_fields_and_crops(folders, tmp_path):
+    training = train(folders, tmp_path / "model", model="svm")
     assert training.scores.trained[0] > 85 and "prevalence" not in training.card
     crops = simulate_cells(LABELS.tolist(), seed=1, size=120, look=Look())[0]
     cells = analyze(crops, crops=True, model=training.folder, quiet=True).cells

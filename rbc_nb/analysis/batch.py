@@ -16,9 +16,9 @@ from pathlib import Path
 import pandas as pd
 from tqdm import tqdm
 
-from .provenance import digest, provenance, with_crop_scale
+from .provenance import digest, provenance, rerun_key
 from .result import Analysis
-from .workers import examine_all, one_thread
+from .workers import examine_all, one_thread, with_crop_scale
 from ..classes import MORPHOLOGIES, TRAITS
 from ..data.inputs import Picture, Source, checksum, gather, group
 from ..errors import InputError
@@ -156,7 +156,7 @@ def analyze(
     else:
         too_long = [name for name in checksums if len(Path(mask_name(name)).name.encode()) > 255]
         errors |= dict.fromkeys(too_long, "Its name is too long to name a mask after. Shorten it.")
-    method = digest(run)
+    method = rerun_key(run)
     keys = {name: digest([method, content]) for name, content in checksums.items() if name not in errors}
     masks = set() if crops else set(map(mask_name, keys))
 

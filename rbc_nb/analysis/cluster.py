@@ -13,32 +13,32 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import cv2
-from distributed import Client, Future, KilledWorker
 
-from .pipeline import Findings, RunSettings, examine
+from .pipeline import examine
 from .provenance import provenance
 from ..data.files import SHIPPED
 from ..data.inputs import Picture
-from ..errors import InputError
+from ..errors import InputError, needs_extra
+from ..results.schema import Findings, RunSettings
+
+if TYPE_CHECKING:  # Dask is an extra, and is imported only when it is used
+    from distributed import Client, Future
 
 # %% ../../nbs/6_analysis/07_cluster.ipynb #cell-5
-_Recipe = dict[str, Any]
-
-
 @lru_cache(maxsize=8)
-def _own_recipe(settings: RunSettings, run: str) -> _Recipe:
+def _own_provenance(settings: RunSettings, run: str) -> dict[str, Any]:
     try:
         return provenance(settings)
     except InputError as error:
         raise InputError(f"A worker cannot load the model, which must lie where the workers see it. {error}") from None
 
 
-def _check_worker(settings: RunSettings, expected: _Recipe, run: str) -> None:
-    own = _own_recipe(settings, run)
+def _check_worker(settings: RunSettings, expected: dict[str, Any], run: str) -> None:
+    own = _own_provenance(settings, run)
     parts = [(part, name) for part in ("versions", "models") for name in expected[part]]
     if unlike := [name for part, name in parts if own[part].get(name) != expected[part][name]]:
         raise InputError(
@@ -48,7 +48,7 @@ def _check_worker(settings: RunSettings, expected: _Recipe, run: str) -> None:
 
 
 def _examine_sent(
-    pictures: Sequence[Picture], contents: dict[int, bytes], settings: RunSettings, expected: _Recipe, run: str
+    pictures: Sequence[Picture], contents: dict[int, bytes], settings: RunSettings, expected: dict[str, Any], run: str
 ) -> list[Findings | str]:
     """`examine`, with the `contents` that were sent in place of the files that they were read from."""
     _check_worker(settings, expected, run)
@@ -63,12 +63,14 @@ def _examine_sent(
             results[place] = reason.replace(str(copy), str(pictures[place]))
     return results
 
-# %% ../../nbs/6_analysis/07_cluster.ipynb #cell-7
+# %% ../../nbs/6_analysis/07_cluster.ipynb #cell-8
 _CONNECT_SECONDS = 10
-_TASKS_A_THREAD, _MOST_BYTES = 4, 500_000_000
 
 
-def _connect(address: str) -> Client:
+def _connect(address: str) -> "Client":
+    with needs_extra("cluster", "--scheduler"):
+        from distributed import Client
+
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -80,6 +82,9 @@ def _connect(address: str) -> Client:
         logging.getLogger(__name__).warning("The scheduler at %s has no workers yet. Waiting for some.", address)
     return client
 
+# %% ../../nbs/6_analysis/07_cluster.ipynb #cell-10
+_TASKS_A_THREAD, _MOST_BYTES = 4, 500_000_000
+
 
 def _contents(pictures: Sequence[Picture]) -> dict[int, bytes]:
     contents = {}
@@ -90,7 +95,9 @@ def _contents(pictures: Sequence[Picture]) -> dict[int, bytes]:
     return contents
 
 
-def _collect(future: Future, pictures: int) -> list[Findings | str]:
+def _collect(future: "Future", pictures: int) -> list[Findings | str]:
+    from distributed import KilledWorker
+
     try:
         return future.result()
     except KilledWorker:
@@ -98,7 +105,7 @@ def _collect(future: Future, pictures: int) -> list[Findings | str]:
 
 
 def _examine_with(
-    client: Client, tasks: Iterable[Sequence[Picture]], settings: RunSettings
+    client: "Client", tasks: Iterable[Sequence[Picture]], settings: RunSettings
 ) -> Iterator[list[Findings | str]]:
     expected, run = provenance(settings), uuid4().hex
     pending: deque[tuple[Future, int]] = deque()
@@ -117,13 +124,23 @@ def _examine_with(
     while pending:
         yield _collect(*pending.popleft())
 
-
+# %% ../../nbs/6_analysis/07_cluster.ipynb #cell-12
 def examine_on_cluster(
     tasks: Iterable[Sequence[Picture]], settings: RunSettings, address: str
 ) -> Iterator[list[Findings | str]]:
-    """Yield the findings on each task's pictures, in order, from the workers of the scheduler at `address`."""
+    """Yield the findings on each task's pictures, in order, from the workers of a Dask cluster.
+
+    Parameters
+    ----------
+    tasks
+        The pictures, in lots that one worker examines at a time.
+    settings
+        As for `examine`. A model folder must lie where the workers see it.
+    address
+        The scheduler's.
+    """
     if settings.model not in (folder.name for folder in SHIPPED.iterdir()):  # workers start in folders of their own
-        settings = replace(settings, model=str(Path(settings.model).absolute()))
+        settings = replace(settings, model=str(Path(settings.model).expanduser().absolute()))
     with _connect(address) as client:
         try:
             yield from _examine_with(client, tasks, settings)

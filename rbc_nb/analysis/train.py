@@ -17,100 +17,23 @@ import numpy as np
 import pandas as pd
 
 from .. import __version__
-from ..classes import SHAPES
 from ..data.files import write_csv, write_text, write_whole
 from ..data.inputs import Source, count_of
 from ..data.splits import find_duplicates
-from ..errors import InputError, needs_extra
-from ..finetune import adapt
-from ..finetune.held_out import MODELS, fold_masks, score_table, split_units
-from rbc_nb.finetune.labelled import (
-    LabelledCells,
-    LabelledPicture,
-    class_folder_scenes,
-    corrected_scenes,
-    is_size,
-    point_scenes,
-    point_sheets,
-)
-from ..inference.calibration import fit_temperature
+from ..errors import InputError
+from ..finetune.class_folders import class_folder_pictures, is_size
+from ..finetune.colour_mix import clearest_mix
+from ..finetune.corrected_head import WATCHED, rehearsal
+from ..finetune.held_out import MODELS, score_table, split_units
+from ..finetune.labelled import LabelledCells, LabelledPicture
+from ..finetune.labelled_points import point_pictures, point_sheets
+from ..finetune.learner import Learner, calibrated, cross_validate
+from ..finetune.reviewed import corrected_pictures
 from ..inference.heads import EMBEDDING
-from ..inference.paper_models import PAPERS, paper_probabilities
-from ..inference.reading import apply_head
+from ..inference.paper_models import PAPERS
 from ..models.store import FORMAT, Head, Model, load_model, model_folder
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-5
-_SHIPPED = "cellnet"
-
-
-@dataclass(frozen=True)
-class _Learner:
-    """A method and the shipped network. It learns corrections if it has `rehearsed` cells."""
-
-    method: str
-    network: Model
-    rehearsed: LabelledCells | None = None
-
-    def fit(self, cells: LabelledCells) -> tuple[Head, dict[str, Any]]:
-        if self.rehearsed:
-            return adapt.fit_corrections(cells, self.rehearsed, self.network.card)
-        if self.method == EMBEDDING:
-            return adapt.fit_classes(cells, self.network.card)
-        with needs_extra("study", f"--model {self.method}"):
-            from rbc_nb.finetune.paper_training import fit_paper
-
-            head = fit_paper(self.method, cells.squares, cells.labels)
-        return head, {"classes": head.classes}
-
-    def tested(self, train: LabelledCells, test: LabelledCells) -> tuple[np.ndarray, pd.DataFrame]:
-        """The names of the test cells, and their probabilities, after learning from the others."""
-        head, card = self.fit(train)
-        if self.method == EMBEDDING:
-            reading = apply_head(head, test.upright)
-        else:
-            reading = test.upright._replace(morphology=paper_probabilities(head, test.squares))
-        names = adapt.named(reading, card, test.table.image).morphology
-        return names.to_numpy(), pd.DataFrame(reading.morphology, columns=head.classes)
-
-    def shipped_names(self, cells: LabelledCells) -> pd.Series:
-        """The shipped model's name for each cell, spelt as the labels are; missing where it does not know the label."""
-        classes, card = sorted(set(cells.labels.tolist()) - {""}), self.network.card
-        answer = "morphology" if self.rehearsed else adapt.closest_answer(classes, card)
-        spelling = {name.casefold(): name for name in classes}
-        names = adapt.named(cells.upright, card, cells.table.image)[answer].map(lambda name: spelling.get(name, name))
-        known = SHAPES if answer == "shape" else card["classes"]
-        return names.where(cells.table.label.map(str.casefold).isin(["", *known]))
-
-# %% ../../nbs/6_analysis/11_train.ipynb #cell-7
-def _held_out(
-    learner: _Learner, cells: LabelledCells, shipped: pd.Series, units: pd.Series, original: np.ndarray
-) -> tuple[pd.DataFrame, float]:
-    """The cells that could be tested, with both models' names, and the power that calibrates the trained one."""
-    folds = fold_masks(cells.labels, units, original)
-    if not learner.rehearsed:  # then a fold knows only the classes that it was shown
-        folds = [(train, test & np.isin(cells.labels, cells.labels[train])) for train, test in folds]
-        folds = [(train, test) for train, test in folds if test.any() and len(set(cells.labels[train])) > 1]
-    table = cells.table.assign(unit=units, given=cells.labels != "", trained=None, shipped=shipped)
-    table["label"] = table.label.where(table.given, table.shipped)
-    probabilities = pd.DataFrame(0.0, table.index, table.label.unique())
-    for train, test in folds if learner.method in (EMBEDDING, "elm", "svm") else folds[:1]:
-        table.loc[test, "trained"], found = learner.tested(cells.take(train), cells.take(test))
-        probabilities.loc[test] = found.reindex(columns=probabilities.columns, fill_value=0).to_numpy()
-    table = table[table.trained.notna()]
-    if learner.rehearsed or table.empty:
-        return table, 1
-    return table, 1 / fit_temperature(
-        probabilities.loc[table.index].to_numpy(), table.label.to_numpy()[:, None] == probabilities.columns.to_numpy()
-    )
-
-
-def _calibrated(head: Head, power: float) -> Head:
-    changed = (
-        {"morphology": head.arrays["morphology"] * power} if head.method == EMBEDDING else {"power": np.array(power)}
-    )
-    return replace(head, arrays={**head.arrays, **changed})
-
-# %% ../../nbs/6_analysis/11_train.ipynb #cell-9
 _FEW = 10
 
 
@@ -130,12 +53,12 @@ def _notes(
         yield f"Learnt but not scored, since too few {unit}s have them: {', '.join(unscored)}."
     if is_size(table.label).any():
         yield "A model sees a cell's size only beside the others of its field or call. Measure it with --pixel-size."
-    if are_corrections and (watched := [name for name in adapt.WATCHED if name in set(table.label)]):
+    if are_corrections and (watched := [name for name in WATCHED if name in set(table.label)]):
         yield f"To keep false calls down, only clear cases of {' and '.join(watched)} are learnt from corrections."
     if unit != "sample":
         yield f"Split by {unit}, for lack of samples that share the classes: on a new patient it may do worse."
 
-
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-7
 @dataclass(frozen=True, eq=False)
 class Training:
     """What `train` made and found."""
@@ -156,7 +79,10 @@ class Training:
         scores = f"{title}\n{shown.to_string(index=False)}" if len(shown) else "Too few cells to hold any out."
         return "\n".join([f"Learnt from {learnt['from']}: {counts}.", scores, *learnt["notes"]])
 
-# %% ../../nbs/6_analysis/11_train.ipynb #cell-11
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-9
+_SHIPPED = "cellnet"
+
+
 def _check_out(out: Path) -> None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         if not out.exists() or not any(out.iterdir()) or json.loads((out / "card.json").read_bytes())["head_checksum"]:
@@ -173,12 +99,12 @@ def _save(out: Path, head: Head, card: dict[str, Any], held_out: pd.DataFrame) -
     write_csv(held_out, out / "held_out.csv")
     write_text(json.dumps(card, indent=2) + "\n", out / "card.json")
 
-# %% ../../nbs/6_analysis/11_train.ipynb #cell-13
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-12
 _CORRECTIONS = "corrections"
 
 
-def _scenes(labels: Path, source: Source | None, out: Path, network: Model) -> tuple[str, Iterator[LabelledPicture]]:
-    """The form of the labels, and their scenes."""
+def _pictures(labels: Path, source: Source | None, out: Path, network: Model) -> tuple[str, Iterator[LabelledPicture]]:
+    """The form of the labels, and their pictures."""
     if not labels.exists():
         raise InputError(f"There is no file or folder {labels}.")
     results = labels.parent if labels.name == "corrections.csv" else labels
@@ -188,16 +114,38 @@ def _scenes(labels: Path, source: Source | None, out: Path, network: Model) -> t
                 f"{results} was named by a model with classes of its own, which training on corrections would lose. "
                 f"Run `rbc export {results} crops --out crops`, and train on those."
             )
-        return _CORRECTIONS, corrected_scenes(results, source)
+        return _CORRECTIONS, corrected_pictures(results, source)
     if sheets := [labels] if labels.is_file() else point_sheets(labels):
         if len(sheets) > 1:
             raise InputError(f"{labels} has several sheets of points. Give one, such as {sheets[0]}.")
-        return "labelled points", point_scenes(sheets[0], source)
+        return "labelled points", point_pictures(sheets[0], source)
     if out.resolve().is_relative_to(labels.resolve()):
         raise InputError(f"Inside {labels}, the model would be taken for a class. Give --out a folder elsewhere.")
-    return "class folders", class_folder_scenes(labels, network)
+    return "class folders", class_folder_pictures(labels, network)
 
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-15
+def _learn(learner: Learner, cells: LabelledCells, shipped: pd.Series, form: str, out: Path) -> Training:
+    original, (unit, units) = find_duplicates(cells.squares), split_units(cells.table)
+    held_out, temperature = cross_validate(learner, cells, shipped, units, original)
+    (head, rules), network, scores = learner.fit(cells), learner.network, score_table(held_out)
+    counts = cells.table.label[cells.labels != ""].value_counts().sort_index().to_dict()
+    notes = list(_notes(cells.table, set(held_out.label), original, unit, form == _CORRECTIONS))
+    card = {"kind": "classifier", "method": learner.method, **rules, "input_scale": network.card["input_scale"]} | {
+        "colour_mix": network.mix,
+        "training_data": {"from": form, "cells": counts, "split_by": unit, "notes": notes},
+        "scores": json.loads(scores.to_json(orient="records")),
+        "format": FORMAT,
+        "version": __version__,
+        "checksum": network.checksum,
+    }
+    held_out = held_out[["image", "sample", "x", "y", "label", "given", *MODELS]].reset_index(drop=True)
+    try:
+        _save(out, calibrated(head, temperature), card, held_out)
+    except OSError as error:
+        raise InputError(f"Cannot write the model to {out}: {error.strerror}.") from None
+    return Training(out, card, scores, held_out)
 
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-16
 def train(labels: str | Path, out: str | Path, *, model: str = EMBEDDING, source: Source | None = None) -> Training:
     """Train a classifier on a lab's own cells, and write it as a model folder for `analyze`.
 
@@ -210,8 +158,8 @@ def train(labels: str | Path, out: str | Path, *, model: str = EMBEDDING, source
     out
         A new or empty folder, or an earlier model from `train`, which is replaced.
     model
-        "embedding", a head on the shipped network; or with the `study` extra "elm", "svm", "inception_v3", "cnn_lstm"
-        or "alexnet".
+        "embedding", a head on the shipped network; "elm" or "svm"; or with the `study` extra "inception_v3",
+        "cnn_lstm" or "alexnet".
     source
         The pictures of a sheet or of corrections, if they are not beside the sheet or where they were analysed.
 
@@ -225,37 +173,17 @@ def train(labels: str | Path, out: str | Path, *, model: str = EMBEDDING, source
     labels, out, network = Path(labels).expanduser(), Path(out).expanduser(), load_model(_SHIPPED)
     _check_out(out)
     source = list(source) if isinstance(source, Iterator) else source  # it may be read twice
-    form, scenes = _scenes(labels, source, out, network)
+    form, pictures = _pictures(labels, source, out, network)
     if form == _CORRECTIONS and model != EMBEDDING:
         raise InputError(
             f"Only the default model learns from corrections. For {model}, use `rbc export` to make crops."
         )
-    cells = LabelledCells.of(scenes, network)
-    counts = cells.table.label[cells.labels != ""].value_counts().sort_index()
-    if len(counts) < 2 and form != _CORRECTIONS:
-        raise InputError(f"{labels} has only the class {counts.index[0]!r}. Label cells of at least two.")
-
-    learner = _Learner(model, network, adapt.rehearsal(network) if form == _CORRECTIONS else None)
+    cells = LabelledCells.of(pictures, network)
+    if cells.table.label.nunique() < 2 and form != _CORRECTIONS:
+        raise InputError(f"{labels} has only the class {cells.table.label[0]!r}. Label cells of at least two.")
+    learner = Learner(model, network, rehearsal(network) if form == _CORRECTIONS else None)
     shipped = learner.shipped_names(cells)
-    if model == EMBEDDING and form != _CORRECTIONS and (mix := adapt.clearest_mix(cells.squares, network)):
-        network = network.with_mix(mix)
-        cells = LabelledCells.of(_scenes(labels, source, out, network)[1], network)
-    original, (unit, units) = find_duplicates(cells.squares), split_units(cells.table)
-    held_out, power = _held_out(learner, cells, shipped, units, original)
-    head, card = learner.fit(cells)
-    scores = score_table(held_out)
-    notes = list(_notes(cells.table, set(held_out.label), original, unit, form == _CORRECTIONS))
-    card = {"kind": "classifier", "method": model, **card, "input_scale": network.card["input_scale"]} | {
-        "colour_mix": network.mix,
-        "training_data": {"from": form, "cells": counts.to_dict(), "split_by": unit, "notes": notes},
-        "scores": json.loads(scores.to_json(orient="records")),
-        "format": FORMAT,
-        "version": __version__,
-        "checksum": network.checksum,
-    }
-    held_out = held_out[["image", "sample", "x", "y", "label", "given", *MODELS]].reset_index(drop=True)
-    try:
-        _save(out, _calibrated(head, power), card, held_out)
-    except OSError as error:
-        raise InputError(f"Cannot write the model to {out}: {error.strerror}.") from None
-    return Training(out, card, scores, held_out)
+    if model == EMBEDDING and form != _CORRECTIONS and (mix := clearest_mix(cells.squares, network)):
+        learner = replace(learner, network=network.with_mix(mix))
+        cells = LabelledCells.of(_pictures(labels, source, out, learner.network)[1], learner.network)
+    return _learn(learner, cells, shipped, form, out)

@@ -12,12 +12,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from ..data.images import background_colour
 from ..errors import InputError
+from .encoding import IMAGENET_MEAN, IMAGENET_SD, on_imagenet_mean
 from .network import NetworkClassifier, keras
 
 # %% ../../nbs/2_models/07_alexnet.ipynb #cell-5
-_MEAN, _STD = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # of ImageNet's pixels
 _TRANSFERRED = ["features.0", "features.3", "features.6", "features.8", "features.10", "classifier.1", "classifier.4"]
 
 
@@ -31,7 +30,7 @@ def alexnet(n_classes: int, width: float = 1.0) -> keras.Model:
     return keras.Sequential(
         [
             keras.Input((None, None, 3)),
-            layers.Rescaling((1 / _STD).tolist(), (-_MEAN / _STD).tolist()),
+            layers.Rescaling((1 / IMAGENET_SD).tolist(), (-IMAGENET_MEAN / IMAGENET_SD).tolist()),
             layers.Resizing(256, 256),
             layers.ZeroPadding2D(2),
             layers.Conv2D(round(64 * width), 11, strides=4, **relu),
@@ -92,7 +91,7 @@ class AlexNetClassifier(NetworkClassifier):
     learning_rate: float = 3e-4
 
     def _encode(self, images: np.ndarray) -> np.ndarray:
-        return np.stack([image + (_MEAN - background_colour(image)) for image in images], dtype=np.float32)
+        return on_imagenet_mean(images)
 
     def _build(self, n_classes: int) -> keras.Model:
         if self.weights is None:

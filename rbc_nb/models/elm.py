@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 from sklearn.linear_model import RidgeCV
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .classifier import Classifier
+from .scoring import hidden_layer, score_probabilities
 
 # %% ../../nbs/2_models/01_elm.ipynb #cell-4
 @dataclass(eq=False, repr=False)
@@ -34,9 +34,6 @@ class ELMClassifier(Classifier):
     alphas: tuple[float, ...] = (0.01, 0.1, 1.0, 10.0, 100.0)
     random_state: int | None = 0
 
-    def _hidden(self, X: np.ndarray) -> np.ndarray:
-        return np.tanh(X @ self.weights_ + self.biases_)
-
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Draw the hidden layer and solve for the output weights."""
         features, labels = validate_data(self, X, y, ensure_min_samples=2)
@@ -47,7 +44,8 @@ class ELMClassifier(Classifier):
         self.weights_ = rng.normal(scale=self.n_features_in_**-0.5, size=(self.n_features_in_, self.n_hidden))
         self.biases_ = rng.normal(size=self.n_hidden)
         targets = np.where(labels[:, None] == self.classes_, 1.0, -1.0)
-        ridge = RidgeCV(alphas=self.alphas, fit_intercept=False).fit(self._hidden(features), targets)
+        hidden = hidden_layer(features, self.weights_, self.biases_)
+        ridge = RidgeCV(alphas=self.alphas, fit_intercept=False).fit(hidden, targets)
         self.alpha_, self.beta_ = ridge.alpha_, ridge.coef_.reshape(-1, self.n_hidden).T
         self.n_parameters_ = self.weights_.size + self.biases_.size + self.beta_.size
         return self
@@ -55,4 +53,5 @@ class ELMClassifier(Classifier):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The softmax of the outputs: it ranks the classes, but is not calibrated."""
         check_is_fitted(self)
-        return softmax(self._hidden(validate_data(self, X, reset=False)) @ self.beta_, axis=1)
+        hidden = hidden_layer(validate_data(self, X, reset=False), self.weights_, self.biases_)
+        return score_probabilities(hidden @ self.beta_)

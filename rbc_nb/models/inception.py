@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 
 from ..data.augment import with_copies
 from ..errors import InputError
+from .encoding import FRAMES
 from .network import InputsAndLabels, NetworkClassifier, in_batches, keras
 
 # %% ../../nbs/2_models/05_inception.ipynb #cell-5
@@ -89,7 +90,7 @@ class InceptionClassifier(NetworkClassifier):
 
     def _encode(self, images: np.ndarray) -> np.ndarray:
         # The head is linear, so averaging the features of a cell's four turns averages their scores.
-        return np.mean([in_batches(self.trunk_, np.rot90(images, turns, axes=(1, 2))) for turns in range(4)], axis=0)
+        return np.mean([in_batches(self.trunk_, turned) for turned in FRAMES["rotations"](images)], axis=0)
 
     def _epochs(self, images: np.ndarray, targets: np.ndarray, rng: np.random.Generator) -> Iterator[InputsAndLabels]:
         images, origin = with_copies(images, self.copies if self.augmented else 0, rng)

@@ -10,7 +10,6 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import scale
 from sklearn.svm import SVC, LinearSVC
@@ -18,6 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .classifier import Classifier
+from .scoring import score_probabilities
 
 # %% ../../nbs/2_models/02_svm.ipynb #cell-4
 @dataclass(eq=False, repr=False)
@@ -55,7 +55,7 @@ class SVMClassifier(Classifier):
         """The softmax of the decision function: it ranks the classes, but is not calibrated."""
         check_is_fitted(self)
         scores = self.svc_.decision_function(validate_data(self, X, reset=False) @ self.whitening_)
-        return softmax(np.column_stack([-scores, scores]) if scores.ndim == 1 else scores, axis=1)
+        return score_probabilities(scores)
 
 # %% ../../nbs/2_models/02_svm.ipynb #cell-8
 def rank_features(features: pd.DataFrame, labels: ArrayLike) -> pd.Series:

@@ -20,9 +20,10 @@ from ..data.labels import erythrocytes_idb
 from ..data.simulate import simulate_cells
 from ..data.splits import keep_duplicates_together
 from ..errors import InputError
-from ..imaging.crops import CROP_SIZE, normalise
+from ..imaging.crops import CROP_SIZE
 from ..imaging.features import crop_features
 from ..imaging.pose import align
+from ..models.encoding import redrawn
 from .five_morphologies import CONTROL, SMOOTH, real_morphologies
 from .settings import OPEN, SIMULATED, Settings
 
@@ -44,13 +45,9 @@ def simulated_cells(task: Task, per_class: int, seed: int = 0) -> Cells:
     return Cells("simulated cells", simulate_cells(morphologies.tolist(), seed=seed)[0], table, simulated=True)
 
 # %% ../../nbs/7_study/02_tasks.ipynb #cell-8
-def _normalise_all(images: np.ndarray) -> np.ndarray:
-    return np.stack([align(normalise(image)) for image in images])
-
-
 def normalised(cells: Cells) -> Cells:
     """The same cells, each alone, on one background, in one stain and in one pose."""
-    return replace(cells, images=cached(_normalise_all, cells.images))
+    return replace(cells, images=cached(redrawn, cells.images))
 
 
 def unsegmented(cells: Cells) -> list[str]:

@@ -18,7 +18,8 @@ from rbc_nb.analysis.result import open_analysis
 from rbc_nb.analysis.train import train
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
-from rbc_nb.finetune import paper_training
+from rbc_nb.models.cnn_lstm import CNNLSTMClassifier
+from rbc_nb.models.paper_networks import NETWORKS
 from rbc_nb.models.store import load_model
 
 CLASSES = ["normal", "sickle", "teardrop"]
@@ -54,8 +55,7 @@ def write_models(fields, results, scratch, folder):
     train(results, folder / "corrections", source=pictures)
     for method in ("elm", "svm"):
         train(scratch / "classes", folder / method, model=method)
-    tiny = paper_training.paper_estimator("cnn_lstm").set_params(size=8, epochs=12)
-    with patch.object(paper_training, "paper_estimator", return_value=tiny):
+    with patch.dict(NETWORKS, cnn_lstm=lambda: CNNLSTMClassifier(size=8, epochs=12)):
         train(scratch / "classes", folder / "cnn_lstm", model="cnn_lstm")
 
 
