@@ -26,7 +26,9 @@ models: $(INSTALLED)
 	"$(BIN)/papermill" nbs/training/cards.ipynb runs/cards.ipynb -p full True -p out rbc_nb/shipped
 
 bench: $(INSTALLED) $(PEERS:%=%/.installed)
-	"$(BIN)/python" -c 'from rbc_nb.study.bench import bench; bench("$(SIZE)", peers="$(PEERS:%=%/bin/python)", studies="$(TIME)".split())'
+	mkdir -p runs
+	"$(BIN)/papermill" nbs/benchmark.ipynb runs/benchmark.ipynb --no-progress-bar --stdout-file - --log-level WARNING \
+		-r size "$(SIZE)" -r peers "$(PEERS:%=%/bin/python)" -r studies "$(TIME)"
 
 $(PEERS)/.installed:
 	$(PYTHON) -m venv "$(PEERS)"

@@ -7,19 +7,5 @@ __all__ = []
 # %% ../nbs/init.ipynb #cell-2
 import lazy_loader
 
-# %% ../nbs/init.ipynb #cell-3
-__getattr__, __dir__, __all__ = lazy_loader.attach(
-    __name__,
-    submod_attrs={
-        "analysis.batch": ["analyze"],
-        "analysis.export": ["export"],
-        "analysis.naming": ["name_cells", "name_crops"],
-        "analysis.outline": ["outline"],
-        "analysis.result": ["open_analysis"],
-        "analysis.review": ["review"],
-        "analysis.train": ["train"],
-        "data.images": ["read_image"],
-        "errors": ["InputError"],
-        "models.store": ["load_model"],
-    },
-)
+# %% ../nbs/init.ipynb #cell-5
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -134,7 +134,7 @@ def train(
         typer.echo(train.train(labels, out, model=model, source=source))
     typer.echo(f"Use it with: rbc analyze INPUT --out DIR --model {_quoted(out)}")
 
-
+# %% ../nbs/cli.ipynb #cell-11
 @app.command()
 def export(
     results: Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that rbc analyze wrote.")],
@@ -150,7 +150,7 @@ def export(
         written = export.export(results, kind, out, source=source)
     typer.echo(f"Wrote {count_of(len(written), 'file')} to {typer.format_filename(out)}")
 
-# %% ../nbs/cli.ipynb #cell-13
+# %% ../nbs/cli.ipynb #cell-14
 data = typer.Typer(no_args_is_help=True, help="List or download the open data sets, or write simulated smears.")
 app.add_typer(data, name="data")
 
@@ -189,7 +189,7 @@ def simulate(
     typer.echo(f"Wrote {len(PATIENTS)} simulated patients. Analyse them with:")
     typer.echo(f"  rbc analyze {_quoted(folder)} --out results --pixel-size {PIXEL_SIZE}")
 
-# %% ../nbs/cli.ipynb #cell-16
+# %% ../nbs/cli.ipynb #cell-17
 def _parameter(name: str, text: str) -> Any:
     if name in ("data", "out", "alexnet_weights"):
         return text
@@ -213,7 +213,7 @@ def split_arguments(words: list[str]) -> tuple[list[str], dict[str, Any]]:
             notebooks.append(notebook)
     return notebooks, parameters
 
-
+# %% ../nbs/cli.ipynb #cell-19
 @app.command(context_settings={"ignore_unknown_options": True})
 def study(
     words: Annotated[

@@ -26,6 +26,9 @@ def rbc(words, status=0):
 rbc("--help")
 assert "numpy" not in sys.modules
 
+from rbc_nb import analyze  # as __init__.pyi names it
+assert "site" in Path(analyze.__code__.co_filename).parts and Path("site/rbc_nb/py.typed").is_file()
+
 from rbc_nb.data.datasets import PROJECT, WORKSPACE
 from rbc_nb.data.labels import erythrocytes_idb, uganda_photos
 site = Path("site").resolve()

@@ -15,7 +15,7 @@ import pandas as pd
 from .images import find_pictures, is_litter, read_image, to_square
 from ..errors import InputError
 
-# %% ../../nbs/0_data/13_cells.ipynb #cell-4
+# %% ../../nbs/0_data/13_cells.ipynb #cell-5
 @dataclass(frozen=True, eq=False)
 class Cells:
     """Crops of single cells, with their labels.
@@ -59,7 +59,7 @@ class Cells:
         chosen = pd.RangeIndex(len(self))[np.asarray(indices)] if np.size(indices) else []
         return replace(self, images=self.images[chosen], table=self.table.iloc[chosen].reset_index(drop=True))
 
-# %% ../../nbs/0_data/13_cells.ipynb #cell-7
+# %% ../../nbs/0_data/13_cells.ipynb #cell-9
 _WRAPPERS = {"image", "images", "img", "imgs", "pictures", "photos", "crops", "cells", "jpg", "png"}
 
 
@@ -72,7 +72,7 @@ def _groups(names: list[Path]) -> list[str]:
         subfolders = [parts[1:] for parts in subfolders]
     return [parts[0] if parts else name.as_posix() for name, parts in zip(names, subfolders, strict=True)]
 
-# %% ../../nbs/0_data/13_cells.ipynb #cell-10
+# %% ../../nbs/0_data/13_cells.ipynb #cell-12
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _NOT_CELLS = {"mask", "masks", "annotations", "labels"}
 
@@ -100,7 +100,15 @@ def _check_layout(folder: Path, names: list[Path]) -> None:
 
 
 def read_class_folders(folder: str | Path, size: int = 80) -> Cells:
-    """Read a folder of class folders, each picture one cell, as squares of `size` pixels."""
+    """Read labelled cells from class folders.
+
+    Parameters
+    ----------
+    folder
+        It holds a folder for each class, and each picture shows one cell. A subfolder names a patient.
+    size
+        Each picture is padded to a square, and resized to this many pixels a side.
+    """
     folder = Path(folder).expanduser()
     names = [path.relative_to(folder) for path in find_pictures(folder)]
     _check_layout(folder, names)

@@ -82,7 +82,7 @@ DATASETS = {
     ),
 }
 
-
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-9
 def manifest(name: str) -> pd.DataFrame:
     """The files of a set: `path` in its folder, `upstream_path` in its repository, `bytes` and `sha256`."""
     if name not in DATASETS:
@@ -90,7 +90,7 @@ def manifest(name: str) -> pd.DataFrame:
     table = pd.read_csv(PROJECT / "data" / "manifest.csv")
     return table[table.dataset == name].drop(columns="dataset").reset_index(drop=True)
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-10
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-12
 @cache
 def _checksum(path: Path, modified: int) -> str:
     """A file's SHA-256. The time of its last change is part of the cache's key."""
@@ -122,12 +122,17 @@ def _download(name: str, wanted: pd.DataFrame, folder: Path) -> None:
         for size in pool.map(retrieve, wanted.path, wanted.upstream_path, wanted.sha256, wanted.bytes):
             bar.update(size)
 
-
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-14
 def fetch(name: str) -> Path:
-    """The folder that holds a set, with every file checked.
+    """The folder that holds an open data set, with every file checked.
 
     That is `$RBC_DATA/<name>` if it exists, which is never written to. Otherwise it is `WORKSPACE/data/<name>`,
     and whatever is lacking there is downloaded first.
+
+    Parameters
+    ----------
+    name
+        One of `DATASETS`, as `rbc data list` shows them.
     """
     mirror = os.environ.get("RBC_DATA")
     mirrored = Path(mirror).expanduser().absolute() / name if mirror else None

@@ -44,6 +44,13 @@ _STAINS = np.array(  # relative optical density of red cells in red, green and b
 )
 
 
+def _random_stain(rng: Generator) -> Colour:
+    """A blend of two neighbouring stains, most often near rose."""
+    first, blend = divmod(rng.triangular(0, 4.5, len(_STAINS) - 1), 1)
+    stain = (1 - blend) * _STAINS[int(first)] + blend * _STAINS[int(first) + 1] + rng.normal(0, 0.04, 3)
+    return tuple(stain.tolist())
+
+# %% ../../nbs/0_data/03_microscope.ipynb #cell-9
 @dataclass(frozen=True)
 class Look:
     """How one lab's stain, microscope and camera render a slide."""
@@ -72,13 +79,12 @@ class Look:
     def random(cls, seed: int | Generator = 0) -> "Look":
         """Draw the look of a lab. About one in six is a phone photo of faint, hollow cells."""
         rng = np.random.default_rng(seed)
-        first, blend = divmod(rng.triangular(0, 4.5, len(_STAINS) - 1), 1)
-        stain = (1 - blend) * _STAINS[int(first)] + blend * _STAINS[int(first) + 1] + rng.normal(0, 0.04, 3)
+        stain = _random_stain(rng)
         tint = np.exp(rng.normal(0, 0.02 + 0.06 * rng.random() ** 2, 3))
         phone = rng.random() < 1 / 6
         contrast = rng.uniform(0.2, 0.45) if phone else 0.2 * 5.5 ** rng.random()
         return cls(
-            stain=tuple(stain.tolist()),
+            stain=stain,
             nucleus=(rng.uniform(0.45, 1.1), rng.uniform(1.1, 1.6), rng.uniform(0.1, 0.55)),
             contrast=contrast,
             background=tuple((tint / tint.max() * (1 - 0.5 * rng.random() ** 2)).tolist()),
@@ -99,7 +105,7 @@ class Look:
             scale_bar=rng.random() < 0.12,
         )
 
-# %% ../../nbs/0_data/03_microscope.ipynb #cell-9
+# %% ../../nbs/0_data/03_microscope.ipynb #cell-11
 def clouds(shape: tuple[int, ...], grain: float, rng: Generator) -> np.ndarray:
     """Smooth noise with mean 0 and a spread near 1, whose features are about `grain` pixels wide."""
     grain = max(grain, 1)
@@ -131,7 +137,7 @@ def _transmit(slide: Slide, look: Look, diameter: float, rng: Generator) -> np.n
         light, np.array(look.background)[:, None] * np.c_[np.eye(3) * (1 - look.glare), [look.glare] * 3]
     )
 
-# %% ../../nbs/0_data/03_microscope.ipynb #cell-11
+# %% ../../nbs/0_data/03_microscope.ipynb #cell-13
 def _eyepiece(shape: tuple[int, ...], radius: float, diameter: float, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     """The share of light that the eyepiece passes, and the pixels within its rim."""
     radius *= min(shape) / 2
@@ -150,7 +156,7 @@ def _burn_scale_bar(photo: np.ndarray, diameter: float, rng: Generator) -> None:
     cv2.rectangle(photo, (x, y), (x + length, y + stroke * int(rng.integers(3))), ink, cv2.FILLED)
     cv2.putText(photo, "10 um", (x, y - 3 * stroke), cv2.FONT_HERSHEY_SIMPLEX, diameter / 75, ink, stroke, cv2.LINE_AA)
 
-
+# %% ../../nbs/0_data/03_microscope.ipynb #cell-15
 def photograph(slide: Slide, look: Look, diameter: float, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     """Take a photo of a slide whose normal cells are `diameter` pixels wide.
 

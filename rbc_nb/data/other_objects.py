@@ -12,7 +12,7 @@ from .morphology import CIRCLE, Rectangle, blob, blur, stretch, turn
 
 # %% ../../nbs/0_data/04_other_objects.ipynb #cell-5
 def add_white_cell(slide: Slide, centre: complex, diameter: float, rng: Generator) -> tuple[Rectangle, np.ndarray]:
-    """Draw a white cell, and return its window and its mask there."""
+    """Draw a white cell on a slide, and return its window and its mask there."""
     kind = rng.choice(["lymphocyte", "monocyte", "neutrophil", "eosinophil"], p=[0.3, 0.12, 0.48, 0.1])
     radius = diameter * (rng.uniform(0.52, 0.8) if kind == "lymphocyte" else rng.uniform(0.75, 1.15))
     outline = centre + radius * blob(rng, 0.04, 0.006)
@@ -34,7 +34,7 @@ def add_white_cell(slide: Slide, centre: complex, diameter: float, rng: Generato
 
 # %% ../../nbs/0_data/04_other_objects.ipynb #cell-7
 def add_platelet(slide: Slide, centre: complex, diameter: float, rng: Generator) -> tuple[Rectangle, np.ndarray]:
-    """Draw a platelet, and return its window and its mask there."""
+    """Draw a platelet on a slide, and return its window and its mask there."""
     radius = diameter * (0.09 + 0.17 * rng.random() ** 2)
     outline = centre + stretch(blob(rng, 0.08, 0.04), rng.uniform(1, 1.5)) * radius * turn(rng)
     window = Rectangle.around(outline, 2 + int(radius / 2))
@@ -46,7 +46,7 @@ def add_platelet(slide: Slide, centre: complex, diameter: float, rng: Generator)
 
 # %% ../../nbs/0_data/04_other_objects.ipynb #cell-9
 def add_debris(slide: Slide, centre: complex, diameter: float, rng: Generator) -> None:
-    """Draw one piece of debris."""
+    """Draw one piece of debris on a slide."""
     kind = rng.choice(["speck", "ring", "smudge", "fibre", "glint"], p=[0.55, 0.14, 0.14, 0.05, 0.12])
     if kind == "fibre":
         outline = CIRCLE.real + 1j * (0.02 * CIRCLE.imag + rng.normal(0, 0.2) * np.sin(2.5 * CIRCLE.real + 1))

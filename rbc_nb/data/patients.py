@@ -65,7 +65,21 @@ A pixel is {PIXEL_SIZE} µm wide. truth.csv lists every red cell that was drawn.
 
 
 def write_patients(folder: str | Path, *, fields: int = 6, seed: int = 0) -> pd.DataFrame:
-    """Write `fields` pictures of each of the `PATIENTS` into a new folder, and return the truth about their cells."""
+    """Write smears of the simulated `PATIENTS`.
+
+    Parameters
+    ----------
+    folder
+        A new or empty folder. Each patient gets a subfolder.
+    fields
+        Pictures of each patient.
+    seed
+        Another seed draws other cells.
+
+    Returns
+    -------
+    A row for each red cell that was drawn, as in the folder's `truth.csv`.
+    """
     folder = Path(folder).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is already in use. Choose a new or empty folder.")

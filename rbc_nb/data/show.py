@@ -13,7 +13,17 @@ import numpy as np
 def show(
     pictures: Mapping[str, np.ndarray] | Iterable[np.ndarray], *, columns: int = 8, inches: float = 1.3, dpi: int = 64
 ) -> None:
-    """Draw pictures in a grid, each `inches` wide. The keys of a mapping become titles."""
+    """Draw pictures in a grid.
+
+    Parameters
+    ----------
+    pictures
+        Grey or RGB arrays. The keys of a mapping become titles.
+    columns
+        The most pictures in a row.
+    inches, dpi
+        The width of one picture, and its resolution.
+    """
     panels = list(pictures.items()) if isinstance(pictures, Mapping) else [("", picture) for picture in pictures]
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)

@@ -14,7 +14,7 @@ from numpy.random import Generator
 
 from ..classes import MORPHOLOGIES, SHAPE_OF, check_morphologies
 from .microscope import Look, Slide, photograph
-from .morphology import Cell, Patch, draw_cell, random_cell, soften, turn
+from .morphology import Patch, SimulatedCell, draw_cell, random_cell, soften, turn
 from .other_objects import add_debris, add_platelet, add_white_cell
 from .tiles import central_point
 from ..errors import InputError
@@ -40,7 +40,7 @@ def _pick(mix: Mapping[str, float], count: int, rng: Generator) -> list[str]:
         raise InputError(f"The mix {dict(mix)} needs weights that are 0 or more, and one above 0.")
     return [names[index] for index in rng.choice(len(names), count, p=weights / weights.sum())]
 
-
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-8
 def _is_taken(points: np.ndarray, taken: np.ndarray) -> np.ndarray:
     """Whether a cell lies under each of a table of points."""
     x, y = points.real.astype(np.float32), points.imag.astype(np.float32)
@@ -48,7 +48,7 @@ def _is_taken(points: np.ndarray, taken: np.ndarray) -> np.ndarray:
 
 
 def _choose_spot(
-    cell: Cell, spots: np.ndarray, taken: np.ndarray, diameter: float, overlap: float
+    cell: SimulatedCell, spots: np.ndarray, taken: np.ndarray, diameter: float, overlap: float
 ) -> tuple[complex, float]:
     """The first spot where the share of `cell` that lies on `taken` is nearest to `overlap`, and that share."""
     probes = np.concatenate([cell.outline[::8], 0.6 * cell.outline[4::16], [0]]) * diameter / 2
@@ -57,7 +57,7 @@ def _choose_spot(
     return spots[best], shares[best]
 
 
-def _mould(cell: Cell, centre: complex, taken: np.ndarray, diameter: float) -> Cell:
+def _mould(cell: SimulatedCell, centre: complex, taken: np.ndarray, diameter: float) -> SimulatedCell:
     """Let a round cell give way a little where it presses on its neighbours."""
     if SHAPE_OF[cell.morphology] != "circular":
         return cell
@@ -66,7 +66,7 @@ def _mould(cell: Cell, centre: complex, taken: np.ndarray, diameter: float) -> C
     return replace(cell, outline=cell.outline * (1 - 0.045 * soften(pressed, 13)))
 
 
-def _lay(cell: Cell, centre: complex, diameter: float, slide: Slide, taken: np.ndarray) -> Patch:
+def _lay(cell: SimulatedCell, centre: complex, diameter: float, slide: Slide, taken: np.ndarray) -> Patch:
     """Put a cell on the slide, and count it in `taken`."""
     patch = draw_cell(cell, centre, diameter)
     patch.window.add(patch.thickness, slide.haemoglobin)
@@ -84,7 +84,24 @@ def _whole_mask(patch: Patch, shape: tuple[int, ...]) -> np.ndarray:
     patch.window.add(patch.mask, mask)
     return mask
 
-# %% ../../nbs/0_data/05_simulate.ipynb #cell-7
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-11
+def _lay_white_cells(spots: np.ndarray, diameter: float, slide: Slide, taken: np.ndarray, rng: Generator) -> None:
+    """Put a white cell at each spot, and count it in `taken`."""
+    for spot in spots:
+        window, body = add_white_cell(slide, spot, diameter, rng)
+        window.add(body, taken)
+
+
+def _lay_platelets(spots: np.ndarray, diameter: float, slide: Slide, taken: np.ndarray, rng: Generator) -> np.ndarray:
+    """Put a platelet at each free spot and at a few `taken` ones, and return a mask of them all."""
+    platelets = np.zeros(taken.shape, bool)
+    for spot in spots:
+        if not taken[int(spot.imag), int(spot.real)] or rng.random() < 0.15:
+            window, body = add_platelet(slide, spot, diameter, rng)
+            window.add(body, platelets)
+    return platelets
+
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-14
 def _crop(
     morphology: str, size: int, diameter: float, neighbours: float, look: Look | None, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -98,15 +115,13 @@ def _crop(
         spot, share = _choose_spot(cell, spots, taken, diameter, 0)
         if share < 0.1:
             _lay(cell, spot, diameter, slide, taken)
-    for spot in _scatter(shape, rng.poisson(0.2 * neighbours), rng):
-        if not taken[int(spot.imag), int(spot.real)] or rng.random() < 0.15:
-            add_platelet(slide, spot, diameter, rng)
+    _lay_platelets(_scatter(shape, rng.poisson(0.2 * neighbours), rng), diameter, slide, taken, rng)
     for spot in _scatter(shape, rng.poisson(0.3 * neighbours), rng):
         add_debris(slide, spot, diameter, rng)
     look = replace(look or Look.random(rng), eyepiece=None, scale_bar=False)
     return photograph(slide, look, diameter, rng)[0], mask
 
-
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-16
 def simulate_cells(
     morphologies: Sequence[str],
     *,
@@ -152,16 +167,16 @@ def simulate_cells(
         images[index], masks[index] = _crop(name, size, diameter, neighbours, look, rng)
     return images, masks
 
-# %% ../../nbs/0_data/05_simulate.ipynb #cell-10
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-19
 def _spread(
     names: list[str], slide: Slide, taken: np.ndarray, diameter: float, overlaps: float, rouleaux: float, rng: Generator
-) -> list[tuple[Cell, Patch]]:
+) -> list[tuple[SimulatedCell, Patch]]:
     """Lay red cells on the slide. One that finds no room is left out."""
     tries, (height, width) = 48, taken.shape
     anywhere = _scatter(taken.shape, len(names) * tries, rng, 0.3 * diameter).reshape(-1, tries)
     steps = diameter * rng.uniform(0.75, 1.2, anywhere.shape) * np.exp(2j * np.pi * rng.random(anywhere.shape))
     centres, clumping = np.zeros(len(names), complex), rng.random() ** 3
-    laid: list[tuple[Cell, Patch]] = []
+    laid: list[tuple[SimulatedCell, Patch]] = []
     pallor = min(1, rng.uniform(0, 3))  # in some smears, drying has flattened every cell
     stacked, step = 0, 0j
     for name, spots, beside in zip(names, anywhere, steps, strict=True):
@@ -187,10 +202,19 @@ def _spread(
         laid.append((cell, _lay(cell, spot, diameter, slide, taken)))
     return laid
 
-# %% ../../nbs/0_data/05_simulate.ipynb #cell-12
-WHITE_CELL, PLATELET = 1, 2
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-21
+def _owners(patches: Sequence[Patch], lit: np.ndarray) -> np.ndarray:
+    """The index of the cell that each lit pixel belongs to, or -1."""
+    owner, deepest = np.full(lit.shape, -1, np.int32), np.where(lit, np.float32(0), np.float32(np.inf))
+    for index, patch in enumerate(patches):
+        there, here = patch.window.slices(lit.shape)
+        depth = patch.depth[here] / max(patch.depth.max(), 1)
+        owner[there][depth > deepest[there]] = index
+        np.maximum(deepest[there], depth, out=deepest[there])
+    return owner
+
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-24
 _MOST_SHARED = 0.25
-_USUAL_CROWDING = 0.35
 _COLUMNS = {
     **dict.fromkeys(["cell", "x", "y", "x_min", "y_min", "x_max", "y_max"], "int64"),
     **dict.fromkeys(["status", "shape", "morphology", "size"], "str"),
@@ -199,36 +223,11 @@ _COLUMNS = {
 }
 
 
-@dataclass(frozen=True)
-class Field:
-    """A simulated microscope field and the truth about it."""
-
-    image: np.ndarray  # RGB bytes
-    mask: np.ndarray  # the number of the red cell at each pixel, or 0
-    cells: pd.DataFrame  # a row for each number in `mask`; `shared` is the share of a cell that overlaps others
-    others: np.ndarray  # `WHITE_CELL`, `PLATELET` or 0 at each pixel
-    lit: np.ndarray  # true within the eyepiece's rim
-    patches: tuple[Patch, ...]  # each cell as it would be alone, in the order of `cells`
-    diameter: float
-    look: Look
-
-    def whole_mask(self, cell: int) -> np.ndarray:
-        """All that is in view of the cell with this number, with the pixels that `mask` gives to its neighbours."""
-        if not 1 <= cell <= len(self.patches):
-            raise InputError(f"There is no cell {cell}: this field's {len(self.patches)} cells are numbered from 1.")
-        return _whole_mask(self.patches[cell - 1], self.mask.shape) & self.lit
-
-
 def _label(
-    laid: list[tuple[Cell, Patch]], taken: np.ndarray, lit: np.ndarray
+    laid: list[tuple[SimulatedCell, Patch]], taken: np.ndarray, lit: np.ndarray
 ) -> tuple[np.ndarray, pd.DataFrame, tuple[Patch, ...]]:
     """The mask, table and patches of the cells that are in view."""
-    owner, deepest = np.full(lit.shape, -1, np.int32), np.where(lit, np.float32(0), np.float32(np.inf))
-    for index, (_, patch) in enumerate(laid):
-        there, here = patch.window.slices(lit.shape)
-        depth = patch.depth[here] / max(patch.depth.max(), 1)
-        owner[there][depth > deepest[there]] = index
-        np.maximum(deepest[there], depth, out=deepest[there])
+    owner = _owners([patch for _, patch in laid], lit)
     inner = cv2.erode(lit.view(np.uint8), np.ones((3, 3)), borderValue=(0,)).view(bool)
     mask, crowded = np.zeros(lit.shape, np.int32), taken > 1
     rows: list[tuple] = []
@@ -253,7 +252,41 @@ def _label(
     columns = {name: np.array([row[i] for row in rows], kind) for i, (name, kind) in enumerate(_COLUMNS.items())}
     return mask, pd.DataFrame(columns), tuple(patches)
 
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-27
+WHITE_CELL, PLATELET = 1, 2
+_USUAL_CROWDING = 0.35
 
+
+@dataclass(frozen=True)
+class Field:
+    """A simulated microscope field and the truth about it."""
+
+    image: np.ndarray  # RGB bytes
+    mask: np.ndarray  # the number of the red cell at each pixel, or 0
+    cells: pd.DataFrame  # a row for each number in `mask`; `shared` is the share of a cell that overlaps others
+    others: np.ndarray  # `WHITE_CELL`, `PLATELET` or 0 at each pixel
+    lit: np.ndarray  # true within the eyepiece's rim
+    patches: tuple[Patch, ...]  # each cell as it would be alone, in the order of `cells`
+    diameter: float
+    look: Look
+
+    def whole_mask(self, cell: int) -> np.ndarray:
+        """All that is in view of the cell with this number, with the pixels that `mask` gives to its neighbours."""
+        if not 1 <= cell <= len(self.patches):
+            raise InputError(f"There is no cell {cell}: this field's {len(self.patches)} cells are numbered from 1.")
+        return _whole_mask(self.patches[cell - 1], self.mask.shape) & self.lit
+
+
+def _room(shape: tuple[int, int], diameter: float) -> float:
+    """How many normal cells have the area of a picture, with the margin in which cut cells lie."""
+    return (shape[0] + 0.6 * diameter) * (shape[1] + 0.6 * diameter) / (np.pi * diameter**2 / 4)
+
+
+def _spots(rate: float, shape: tuple[int, int], diameter: float, rng: Generator) -> np.ndarray:
+    """Random spots, about `rate` of them for every red cell of a field with the usual crowding."""
+    return _scatter(shape, rng.poisson(rate * _USUAL_CROWDING * _room(shape, diameter)), rng)
+
+# %% ../../nbs/0_data/05_simulate.ipynb #cell-28
 def simulate_field(
     *,
     seed: int = 0,
@@ -284,9 +317,9 @@ def simulate_field(
         Normal cells' worth of area for each unit of the picture's: 0.1 is sparse, 0.5 crowded, and at 0.9 most cells
         touch. Cells that find no room are left out; `overlaps` makes more room.
     overlaps
-        The chance that a cell is laid partly on others.
+        The probability that a cell is laid partly on others.
     rouleaux
-        The chance that a cell starts a stack of two to five.
+        The probability that a cell starts a stack of two to five.
     white_cells, platelets, debris
         About how many of each there are for every red cell of a field with the default crowding.
     look
@@ -297,24 +330,12 @@ def simulate_field(
         raise InputError("crowding, overlaps, rouleaux, white_cells, platelets and debris are rates: choose 0 to 2.")
     rng, camera = np.random.default_rng(seed).spawn(2)
     slide, taken, others = Slide.blank(shape), np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)
-    room = (shape[0] + 0.6 * diameter) * (shape[1] + 0.6 * diameter) / (np.pi * diameter**2 / 4)
-
-    def spots(rate: float) -> np.ndarray:
-        return _scatter(shape, rng.poisson(rate * _USUAL_CROWDING * room), rng)
-
-    for spot in spots(white_cells):
-        window, body = add_white_cell(slide, spot, diameter, rng)
-        window.add(body, taken)
+    _lay_white_cells(_spots(white_cells, shape, diameter, rng), diameter, slide, taken, rng)
     others[taken > 0] = WHITE_CELL
-    names = _pick(DEFAULT_MIX if mix is None else mix, round(crowding * room), rng)
+    names = _pick(DEFAULT_MIX if mix is None else mix, round(crowding * _room(shape, diameter)), rng)
     laid = _spread(names, slide, taken, diameter, overlaps, rouleaux, rng)
-    flecks = np.zeros(shape, bool)
-    for spot in spots(platelets):
-        if not taken[int(spot.imag), int(spot.real)] or rng.random() < 0.15:  # few lie on a cell
-            window, body = add_platelet(slide, spot, diameter, rng)
-            window.add(body, flecks)
-    others[flecks] = PLATELET
-    for spot in spots(debris):
+    others[_lay_platelets(_spots(platelets, shape, diameter, rng), diameter, slide, taken, rng)] = PLATELET
+    for spot in _spots(debris, shape, diameter, rng):
         add_debris(slide, spot, diameter, rng)
     look = look or Look.random(camera)
     image, lit = photograph(slide, look, diameter, camera)

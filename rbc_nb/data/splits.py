@@ -130,12 +130,21 @@ def _deal(counts: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarra
             break
     return fold_of
 
-
+# %% ../../nbs/0_data/14_splits.ipynb #cell-16
 def cross_validation(cells: Cells, folds: int = 5, seed: int = 0) -> list[Split]:
     """The indices of the training and test cells of each fold. Every class is on both sides, and no group is.
 
     If the table has a `fold` column with that many folds, those are the test sets, and a training cell that shares a
     group with a test cell is left out. Otherwise whole groups are dealt to folds that have the classes in like shares.
+
+    Parameters
+    ----------
+    cells
+        What to split.
+    folds
+        How many folds to make.
+    seed
+        Decides how the groups are dealt.
     """
     if not isinstance(folds, int | np.integer) or folds < 2:
         raise InputError(f"folds is {folds!r}, but cross-validation needs a whole number of at least 2.")
@@ -164,7 +173,7 @@ def cross_validation(cells: Cells, folds: int = 5, seed: int = 0) -> list[Split]
         splits.append((train, test))
     return splits
 
-# %% ../../nbs/0_data/14_splits.ipynb #cell-19
+# %% ../../nbs/0_data/14_splits.ipynb #cell-21
 def _set_aside(counts: np.ndarray, needed: int, rng: np.random.Generator) -> np.ndarray:
     """A random mask of groups that hold `needed` cells of each class, and of which none can be spared."""
     order = rng.permutation(len(counts))
@@ -178,7 +187,7 @@ def _set_aside(counts: np.ndarray, needed: int, rng: np.random.Generator) -> np.
             held -= counts[group]
     return aside
 
-# %% ../../nbs/0_data/14_splits.ipynb #cell-21
+# %% ../../nbs/0_data/14_splits.ipynb #cell-23
 def holdout(cells: Cells, *, train_per_class: int, test_per_class: int, seed: int = 0) -> Split:
     """The indices of so many training and test cells of each class, with no group on both sides.
 

@@ -184,7 +184,7 @@ def _is_single_cell(mask: np.ndarray, density: np.ndarray, allowed: np.ndarray) 
         and (around < _rim_density(density, mask) / 2).mean() >= 0.75
     )
 
-
+# %% ../../nbs/1_imaging/06_crops.ipynb #cell-22
 def cut_out(
     field: np.ndarray, x: float, y: float, diameter: float, *, box: tuple[float, float] = (np.inf, np.inf)
 ) -> tuple[np.ndarray, np.ndarray] | None:

@@ -131,7 +131,19 @@ def cell_features(greys: Iterable[np.ndarray], cells: Sequence[Region | None]) -
 
 
 def measure(image: np.ndarray, labels: np.ndarray | Regions) -> pd.DataFrame:
-    """Return a row for each labelled cell of a picture: its number, `cell`, and the `FEATURES`."""
+    """Measure both papers' features of every labelled cell of a picture.
+
+    Parameters
+    ----------
+    image
+        RGB or grey bytes.
+    labels
+        The number of the cell at each of its pixels, or 0, as `outline` and `segment_field` give them.
+
+    Returns
+    -------
+    A row for each cell: its number, `cell`, and the `FEATURES`. Lengths are in pixels.
+    """
     grey = to_grey(image)
     if labels.shape != grey.shape:
         raise InputError(f"The labels have shape {labels.shape} but the picture {grey.shape}. Pass its own labels.")
@@ -147,6 +159,16 @@ def crop_region(image: np.ndarray) -> Region | None:
 
 
 def crop_features(images: Iterable[np.ndarray]) -> pd.DataFrame:
-    """Return the `FEATURES` of the centre cell of each crop, in order. A crop with no cell gets a row of zeros."""
+    """Measure both papers' features of the centre cell of each crop.
+
+    Parameters
+    ----------
+    images
+        Crops of RGB or grey bytes, each with one cell in the middle.
+
+    Returns
+    -------
+    A row of `FEATURES` for each crop, in order. A crop with no cell gets zeros.
+    """
     greys = [to_grey(image) for image in images]
     return pd.DataFrame(cell_features(greys, [crop_region(grey) for grey in greys]), columns=FEATURES)

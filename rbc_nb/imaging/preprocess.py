@@ -17,7 +17,7 @@ def to_grey(image: np.ndarray) -> np.ndarray:
     if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in [(), (3,)] or not image.size:
         raise InputError(
             f"Expected a uint8 picture of shape (H, W, 3) or (H, W), got {image.dtype} of shape {image.shape}. "
-            "Read it with rbc_nb.data.images.read_image."
+            "Read it with rbc_nb.read_image."
         )
     return image if image.ndim == 2 else cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
 
@@ -66,7 +66,17 @@ class Preprocessed(NamedTuple):
 
 
 def preprocess(image: np.ndarray, *, size: int = 3, sigma: float = 0.8) -> Preprocessed:
-    """Turn a picture grey, smooth it (mean and median of `size`, Gaussian of `sigma`) and find its edges."""
+    """Turn a picture grey, smooth it and find its edges, as Deo et al. do.
+
+    Parameters
+    ----------
+    image
+        RGB or grey bytes.
+    size
+        The side of the mean and median filters' square, an odd number of pixels.
+    sigma
+        The Gaussian filter's standard deviation, in pixels.
+    """
     grey = to_grey(image)
     mean = mean_filter(grey, size=size)
     median = median_filter(mean, size=size)

@@ -16,7 +16,7 @@ from .regions import equivalent_diameter
 SPOKES = 64
 
 
-def _trace(cover: np.ndarray) -> np.ndarray:
+def _outline_points(cover: np.ndarray) -> np.ndarray:
     """Evenly spaced points round a cell, clockwise on the screen."""
     rows, columns = max(find_contours(np.pad(cover, 1), 0.5, positive_orientation="low"), key=len).T - 1
     points = columns + 1j * rows
@@ -69,7 +69,7 @@ def unroll(crop: np.ndarray) -> np.ndarray:
     cover = gaussian_filter(centre_cell(density), sigma=0.6)
     if cover.max() <= 0.5:
         return np.zeros((SPOKES, MEASURES), np.float32)
-    moments, points = cv2.moments(cover), _trace(cover)
+    moments, points = cv2.moments(cover), _outline_points(cover)
     centre = complex(moments["m10"], moments["m01"]) / moments["m00"]
     places = np.r_[centre + np.outer(_ALONG, points - centre), points + np.outer(_ACROSS, _outwards(points))]
     measures = _outline_measures(points - centre, moments) + _stain_measures(crop, density, cover > 0.5, places)
@@ -97,7 +97,7 @@ def outline_descriptors(unrolled: np.ndarray) -> np.ndarray:
 
 
 def descriptors(unrolled: np.ndarray) -> np.ndarray:
-    """The `outline_descriptors`, followed by those of the stain."""
+    """A row of numbers for each of a stack of unrolled cells: those of its outline, then those of its stain."""
     profile = unrolled[..., _PROFILE]
     return _side_by_side(
         outline_descriptors(unrolled),

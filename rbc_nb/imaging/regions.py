@@ -35,7 +35,7 @@ class Region(NamedTuple):
         return slice(top, bottom), slice(left, right)
 
     def moved(self, right: int, down: int) -> "Region":
-        """The same cell in another place."""
+        """This cell, moved by so many pixels."""
         return Region(self.mask, self.left + right, self.top + down, self.contour)
 
 
@@ -51,14 +51,14 @@ def largest_contour(mask: np.ndarray) -> np.ndarray:
 
 
 def region_of(mask: np.ndarray, left: int = 0, top: int = 0) -> Region:
-    """All of a mask that is not empty, whose corner lies at `left` and `top`."""
+    """The region of all the pixels of a mask that is not empty. The mask's corner lies at `left` and `top`."""
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     tight = mask[y : y + height, x : x + width]
     return Region(tight, left + x, top + y, largest_contour(tight))
 
 
 def region_inside(contour: np.ndarray, left: int = 0, top: int = 0) -> Region:
-    """All that a contour encloses, without holes."""
+    """The region that a contour encloses, without holes. Its coordinates start at `left` and `top`."""
     x, y, width, height = cv2.boundingRect(contour)
     contour = contour - np.array((x, y), np.int32) if x or y else contour
     mask = cv2.fillPoly(np.zeros((height, width), np.uint8), [contour], (1,))
@@ -104,7 +104,7 @@ class Regions:
             np.copyto(labels[max(y, 0) : y_max, max(x, 0) : x_max], self.numbers[index], where=mask)
         return labels
 
-
+# %% ../../nbs/1_imaging/02_regions.ipynb #cell-14
 def windows_of(labels: np.ndarray) -> dict[int, Window]:
     """The box of each label, to index the picture with."""
     at_end = np.ones(labels.shape, bool)  # a box is spanned by the ends of its label's runs along the rows

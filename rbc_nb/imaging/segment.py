@@ -88,14 +88,14 @@ def _passes(basins: np.ndarray, depth: np.ndarray) -> list[tuple[float, int, int
 
 # %% ../../nbs/1_imaging/03_segment.ipynb #cell-17
 def watershed(mask: np.ndarray, *, neck: float = 0.97, slender: float = 0, slender_neck: float = 0.65) -> np.ndarray:
-    """Cut a mask at its necks, and return int32 labels of the pieces.
+    """Cut a mask at its necks, and return int32 labels of the parts.
 
     Parameters
     ----------
     mask
         True on the cells, with their pallor filled.
     neck
-        Two pieces stay apart if the neck between them is less than this share of the narrower one's width.
+        Two basins stay apart if the neck between them is less than this share of the narrower one's width.
     slender, slender_neck
         Where both are under `slender` pixels wide, as the halves of a sickle cell are, `slender_neck` applies instead.
     """
@@ -123,7 +123,7 @@ def regions(
     Parameters
     ----------
     labels, image
-        The pieces, and the picture they were found in.
+        The watershed's labels, and the picture they were found in.
     min_area, max_area
         The limits of a red cell's size, in pixels.
     bluer
@@ -171,8 +171,17 @@ def _fill_to_the_edge(mask: np.ndarray) -> np.ndarray:
 def stages(image: np.ndarray, *, diameter: float | None = None) -> dict[str, np.ndarray]:
     """Segment a field as `segment_field` does, and return the picture after each step, in order.
 
-    All have the working scale, not the size of `image`. "picture" is the rescaled photo. Grey pictures are uint8, masks
-    are boolean, and "watershed" and "regions" are int32 labels.
+    Parameters
+    ----------
+    image
+        RGB or grey bytes.
+    diameter
+        The width of a normal cell in pixels. By default it is estimated.
+
+    Returns
+    -------
+    Pictures at the working scale, not of the size of `image`. "picture" is the rescaled photo. Grey pictures are uint8,
+    masks are boolean, and "watershed" and "regions" are int32 labels.
     """
     if diameter is not None and not diameter > 0:
         raise InputError(f"The cells' diameter must be above 0, got {diameter}. Leave it out to have it estimated.")
@@ -185,7 +194,7 @@ def stages(image: np.ndarray, *, diameter: float | None = None) -> dict[str, np.
     rims = edges & erosion(view, radius=3) & otsu.any()  # a blank picture's edges are noise
     closed = closing(_fill_to_the_edge(_fill_to_the_edge(otsu) | rims))
     opened = opening(closed, radius=3)
-    pieces = watershed(opened, slender=0.7 * WORKING_DIAMETER)
+    basins = watershed(opened, slender=0.7 * WORKING_DIAMETER)
     return {
         "picture": picture,
         "grey": grey,
@@ -197,21 +206,26 @@ def stages(image: np.ndarray, *, diameter: float | None = None) -> dict[str, np.
         "otsu": otsu,
         "closing": closed,
         "opening": opened,
-        "watershed": pieces,
-        "regions": regions(pieces, picture, min_area=0.18 * _CELL_AREA, max_area=3.5 * _CELL_AREA),
+        "watershed": basins,
+        "regions": regions(basins, picture, min_area=0.18 * _CELL_AREA, max_area=3.5 * _CELL_AREA),
     }
 
-
+# %% ../../nbs/1_imaging/03_segment.ipynb #cell-29
 def segment_field(image: np.ndarray, *, diameter: float | None = None) -> np.ndarray:
     """Return int32 labels of a field's red cells: 0 for background, then 1, 2, ...
 
-    The `diameter` of a normal cell, in pixels, is estimated unless it is given.
+    Parameters
+    ----------
+    image
+        RGB or grey bytes.
+    diameter
+        The width of a normal cell in pixels. By default it is estimated.
     """
     labels = stages(image, diameter=diameter)["regions"]
     return cv2.resize(labels, (image.shape[1], image.shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)
 
-# %% ../../nbs/1_imaging/03_segment.ipynb #cell-29
-def _centre_piece(labels: np.ndarray) -> np.ndarray:
+# %% ../../nbs/1_imaging/03_segment.ipynb #cell-32
+def _centre_label(labels: np.ndarray) -> np.ndarray:
     """Return a mask of the label that has the most pixels near the middle."""
     y, x = (cv2.getGaussianKernel(side, side / 8) for side in labels.shape)
     weight = np.bincount(labels.ravel(), (y * x.T).ravel(), minlength=2)
@@ -220,7 +234,7 @@ def _centre_piece(labels: np.ndarray) -> np.ndarray:
 
 def _centre_cell(mask: np.ndarray, *, neck: float = 0.8) -> np.ndarray:
     blobs = cv2.connectedComponents(opening(fill_pallor(mask)).astype(np.uint8), connectivity=4)[1]
-    return fill_pallor(_centre_piece(watershed(_centre_piece(blobs), neck=neck)))
+    return fill_pallor(_centre_label(watershed(_centre_label(blobs), neck=neck)))
 
 
 def _touches_edge(mask: np.ndarray) -> bool:
@@ -234,7 +248,13 @@ def _plausibility(cell: np.ndarray) -> float:
 
 
 def segment_crop(image: np.ndarray) -> np.ndarray:
-    """Return a mask of the cell in the middle of a crop, pallor included. It is empty for a blank crop."""
+    """Return a mask of the cell in the middle of a crop, pallor included. It is empty for a blank crop.
+
+    Parameters
+    ----------
+    image
+        RGB or grey bytes, with one dark cell in the middle.
+    """
     smooth = gaussian_filter(to_grey(image))
     height, width = smooth.shape
     middle = smooth[height // 4 : height - height // 4, width // 4 : width - width // 4]

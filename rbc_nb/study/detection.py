@@ -69,7 +69,10 @@ _OPEN_TESTS = {  # the set, what it is called, its marks, its test
     "chula-rbc12": ("Chula", chula_points, points_alone),
     "uganda-sickle": ("Uganda", uganda_boxes, in_one_piece),
 }
-_CROWDINGS = {"simulated, sparse": (0.25, 0.06), "simulated, very crowded": (0.9, 0.3)}  # and the chance of an overlap
+_CROWDINGS = {
+    "simulated, sparse": (0.25, 0.06),
+    "simulated, very crowded": (0.9, 0.3),
+}  # and the probability of an overlap
 
 
 class MarkedField(NamedTuple):
@@ -104,7 +107,7 @@ def marked_fields(settings: Settings) -> list[MarkedField]:
                 )
     return fields
 
-
+# %% ../../nbs/7_study/12_detection.ipynb #cell-11
 def detect(fields: list[MarkedField], segmenters: Mapping[str, str | Model] | None = None) -> pd.DataFrame:
     """The rows of each field's test, for each named segmenter: by default, the shipped ones."""
     tables = [
@@ -118,7 +121,7 @@ def detect(fields: list[MarkedField], segmenters: Mapping[str, str | Model] | No
         ["model", "split", "image", "label", "predicted", "on_edge", "group", "data"]
     ]
 
-# %% ../../nbs/7_study/12_detection.ipynb #cell-10
+# %% ../../nbs/7_study/12_detection.ipynb #cell-13
 _RECALLS = {"Chula": "points in a cell of their own", "Uganda": "boxed cells in one piece"}
 _TARGETS = {("Aslan", "F1"): 97.0, ("Chula", _RECALLS["Chula"]): 99.0, ("Uganda", _RECALLS["Uganda"]): 90.0}
 

@@ -22,7 +22,7 @@ from ..data.cache import cache_path, load_or_compute
 from ..data.cells import Cells
 from ..data.splits import Split
 
-# %% ../../nbs/7_study/03_evaluate.ipynb #cell-4
+# %% ../../nbs/7_study/03_evaluate.ipynb #cell-5
 @dataclass(frozen=True)
 class Trial:
     """A model, the cells to train it on and the cells to test it on.
@@ -44,7 +44,7 @@ def trials_of(
     """A trial of one model on each split, numbered from 1."""
     return [Trial(estimator, cells, split, {**names, "split": n}, watch) for n, split in enumerate(splits, start=1)]
 
-# %% ../../nbs/7_study/03_evaluate.ipynb #cell-6
+# %% ../../nbs/7_study/03_evaluate.ipynb #cell-7
 def fit_and_predict(
     model: BaseEstimator, images: np.ndarray, labels: np.ndarray, held_out: np.ndarray, answers: np.ndarray | None
 ) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def _call(trial: Trial) -> tuple:
     watched = trial.watch and has_fit_parameter(trial.model, "watch")
     return fit_and_predict, trial.model, train.images, train.labels, test.images, test.labels if watched else None
 
-# %% ../../nbs/7_study/03_evaluate.ipynb #cell-8
+# %% ../../nbs/7_study/03_evaluate.ipynb #cell-9
 class Results(NamedTuple):
     """A row for each held-out prediction, and a row for each network's epoch."""
 

@@ -24,13 +24,13 @@ def _position(row: pd.Series, published: float, name: str = "accuracy") -> str:
 
 
 def beside_deo(scores: pd.DataFrame) -> pd.DataFrame:
-    """A table of accuracies by `model`, with the paper's beside it."""
+    """A table of accuracies by `model`, with Deo's beside it."""
     published = scores.model.map({"cnn_lstm": DEO_ACCURACY})
     return scores.drop(columns="model").assign(**{"published (other data)": published})
 
 
 def against_deo(scores: pd.DataFrame) -> str:
-    """A sentence on our CNN-LSTM against the paper's."""
+    """A sentence on our CNN-LSTM against Deo's, given accuracies by `model`."""
     ours = scores.set_index("model").loc["cnn_lstm"]
     return f"Our CNN-LSTM is {_position(ours, DEO_ACCURACY)} the {DEO_ACCURACY}% that Deo et al. report."
 
@@ -62,7 +62,7 @@ ALIYU_CAVEAT = (
 
 
 def beside_aliyu(predictions: pd.DataFrame, n_images: int) -> pd.DataFrame:
-    """Each model's accuracy in each class and their mean, with the paper's figures if it has a table of this size."""
+    """Each model's accuracy in each class and their mean, with Aliyu's figures if there are any for this size."""
     tables = []
     for model, rows in predictions.groupby("model", sort=False):
         mean = accuracies(rows, ["classifier"]).assign(label="mean of classes")  # the test cells are balanced
@@ -74,7 +74,7 @@ def beside_aliyu(predictions: pd.DataFrame, n_images: int) -> pd.DataFrame:
 
 
 def against_aliyu(scores: pd.DataFrame, n_images: int) -> str:
-    """Sentences on our models against the paper's; none if it has no table of this size."""
+    """Sentences on our models against Aliyu's; none if that paper has no table of this size."""
     means = ALIYU_ACCURACY.loc["mean of classes"]
     return " ".join(
         f"With {n_images} pictures our {row.classifier} is {_position(row, published)} the paper's {published:.1f}%."
@@ -91,7 +91,7 @@ CHULA_CAVEAT = (
 
 
 def against_chula(row: pd.Series) -> str:
-    """A sentence on an accuracy and an F1 against the paper's."""
+    """A sentence on an accuracy and an F1 against those published for Chula-RBC-12."""
     return (
         f"The accuracy is {_position(row, CHULA_ACCURACY)} the {CHULA_ACCURACY}% of the paper's EfficientNet-B1, "
         f"and the F1 is {_position(row, CHULA_F1, 'f1')} its {CHULA_F1:.1f}%."

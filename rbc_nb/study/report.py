@@ -73,7 +73,20 @@ def _write_figure(figure: Figure, path: Path) -> None:
     with write_whole(path) as draft:
         figure.savefig(draft, dpi=200, metadata={"CreationDate": None})
 
-# %% ../../nbs/7_study/09_report.ipynb #cell-10
+
+def _new_section(settings: Settings, title: str, source: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """An experiment's part of the README while it is still empty, with the settings that it was run under."""
+    recorded = {key: getattr(settings, key) for key in ("seed", "epochs", "quick")} | parameters
+    return {
+        "title": title,
+        "source": escaped(source),
+        "settings": {"data": Path(settings.data).name, **recorded},
+        "findings": [],
+        "body": [],
+        "headlines": [],
+    }
+
+# %% ../../nbs/7_study/09_report.ipynb #cell-11
 class StudyReport:
     """One experiment's results. `name` is its notebook's, `source` names its data, and `parameters` are recorded."""
 
@@ -82,15 +95,7 @@ class StudyReport:
         self._out, self._name = settings.out, name
         self._source = f"{source}, quick run" if settings.quick else source
         self._writers: dict[str, Callable[[Path], None]] = {}
-        recorded = {key: getattr(settings, key) for key in ("seed", "epochs", "quick")} | parameters
-        self._section: dict[str, Any] = {
-            "title": title,
-            "source": escaped(self._source),
-            "settings": {"data": Path(settings.data).name, **recorded},
-            "findings": [],
-            "body": [],
-            "headlines": [],
-        }
+        self._section = _new_section(settings, title, self._source, parameters)
 
     def predictions(self, name: str, table: pd.DataFrame) -> None:
         """Keep a table of held-out predictions."""

@@ -34,44 +34,7 @@ def find_notebooks(names: Sequence[str | Path] = ()) -> list[Path]:
         raise InputError(f"There is no notebook {str(names[found.index(None)])!r}. Give a path, or one of {choices}.")
     return [path for path in found if path] or experiments
 
-# %% ../../nbs/7_study/10_runner.ipynb #cell-6
-def run_study(
-    notebooks: Sequence[str | Path] = (), parameters: Mapping[str, Any] | None = None, out: str | Path | None = None
-) -> dict[str, pd.DataFrame]:
-    """Run experiment notebooks, print their main tables, and return all their tables by name.
-
-    Parameters
-    ----------
-    notebooks
-        Paths, or names of experiments. All of them by default.
-    parameters
-        Each goes to the notebooks that take it.
-    out
-        The folder for the report, and for the executed notebooks. The default is `runs/<data>`.
-    """
-    paths, parameters = find_notebooks(notebooks), dict(parameters or {})
-    data = str(parameters.get("data", SIMULATED))
-    out = Path(out or parameters.get("out") or default_out(data)).expanduser()
-    check_out(out, data)
-    taken = {path: set(papermill.inspect_notebook(path)) for path in paths}
-    if unknown := set(parameters) - (known := set().union(*taken.values())):
-        raise InputError(f"Unknown parameter {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}.")
-    (out / "notebooks").mkdir(parents=True, exist_ok=True)
-    with _kernel() as kernel:
-        for number, path in enumerate(paths, start=1):
-            print(f"[{number}/{len(paths)}] {path.stem}", flush=True)
-            given = {name: value for name, value in (parameters | {"out": out}).items() if name in taken[path]}
-            _execute(path, out / "notebooks" / path.name, given, kernel)
-    sections = [section for name, section in read_sections(out).items() if name in {path.stem for path in paths}]
-    for section in sections:
-        print("".join(f"\n{headline}\n" for headline in section["headlines"]), end="")
-    print(f"\nThe report is {out / 'README.md'}")
-    tables = [out / name for section in sections for name in section["files"] if name.startswith("tables/")]
-    return {
-        path.stem: pd.read_csv(path, dtype={"label": str}, keep_default_na=False, na_values=[""]) for path in tables
-    }
-
-
+# %% ../../nbs/7_study/10_runner.ipynb #cell-7
 class _OwnPython(KernelManager):
     def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
         """Run this Python, though a user's own "python3" kernel may be another, without rbc_nb."""
@@ -108,3 +71,44 @@ def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel:
         if error.ename == InputError.__name__:
             raise InputError(error.evalue) from None
         raise
+
+# %% ../../nbs/7_study/10_runner.ipynb #cell-9
+def run_study(
+    notebooks: Sequence[str | Path] = (), parameters: Mapping[str, Any] | None = None, out: str | Path | None = None
+) -> dict[str, pd.DataFrame]:
+    """Run experiment notebooks, and print their main tables.
+
+    Parameters
+    ----------
+    notebooks
+        Paths, or names of experiments. All of them by default.
+    parameters
+        Each goes to the notebooks that take it.
+    out
+        The folder for the report, and for the executed notebooks. The default is `runs/<data>`.
+
+    Returns
+    -------
+    The tables that these experiments wrote, by their file's name, such as `three_shapes_accuracy`.
+    """
+    paths, parameters = find_notebooks(notebooks), dict(parameters or {})
+    data = str(parameters.get("data", SIMULATED))
+    out = Path(out or parameters.get("out") or default_out(data)).expanduser()
+    check_out(out, data)
+    taken = {path: set(papermill.inspect_notebook(path)) for path in paths}
+    if unknown := set(parameters) - (known := set().union(*taken.values())):
+        raise InputError(f"Unknown parameter {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}.")
+    (out / "notebooks").mkdir(parents=True, exist_ok=True)
+    with _kernel() as kernel:
+        for number, path in enumerate(paths, start=1):
+            print(f"[{number}/{len(paths)}] {path.stem}", flush=True)
+            given = {name: value for name, value in (parameters | {"out": out}).items() if name in taken[path]}
+            _execute(path, out / "notebooks" / path.name, given, kernel)
+    sections = [section for name, section in read_sections(out).items() if name in {path.stem for path in paths}]
+    for section in sections:
+        print("".join(f"\n{headline}\n" for headline in section["headlines"]), end="")
+    print(f"\nThe report is {out / 'README.md'}")
+    tables = [out / name for section in sections for name in section["files"] if name.startswith("tables/")]
+    return {
+        path.stem: pd.read_csv(path, dtype={"label": str}, keep_default_na=False, na_values=[""]) for path in tables
+    }

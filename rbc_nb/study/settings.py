@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..errors import InputError
 
-# %% ../../nbs/7_study/00_settings.ipynb #cell-4
+# %% ../../nbs/7_study/00_settings.ipynb #cell-5
 SIMULATED, OPEN = "simulated", "open"
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def whole_numbers(name: str, value: object) -> list[int]:
     words = str(value).strip("[]()").replace(",", " ").split() or [""]
     return sorted({whole_number(name, int(word) if word.isdecimal() else word, 1) for word in words})
 
-
+# %% ../../nbs/7_study/00_settings.ipynb #cell-8
 @dataclass(frozen=True)
 class Settings:
     """An experiment's checked parameters; `settings_from` makes them."""
@@ -53,7 +53,7 @@ def default_out(data: str) -> Path:
     """Where results go when no folder is named."""
     return Path("runs") / Path(data).resolve().name
 
-
+# %% ../../nbs/7_study/00_settings.ipynb #cell-9
 def settings_from(
     data: str | Path = SIMULATED,
     *,
@@ -64,7 +64,25 @@ def settings_from(
     out: str | Path | None = None,
     jobs: int = 2,
 ) -> Settings:
-    """Check an experiment's parameters, and fill in the defaults that depend on `data`."""
+    """Check an experiment's parameters, and fill in the defaults that depend on `data`.
+
+    Parameters
+    ----------
+    data
+        "simulated", "open", an open set's name, or a folder of class folders.
+    seed
+        Decides simulated cells, splits and training.
+    folds
+        Folds of cross-validation: by default 2 in a quick run, and 5 in a full one.
+    epochs
+        One number for all networks. By default each has its own.
+    quick
+        Whether to run at the small size. By default, only simulated data does.
+    out
+        The folder for the report. The default is `runs/<data>`.
+    jobs
+        How many models are trained at a time.
+    """
     data = str(data)
     if not isinstance(quick, bool | None):
         raise InputError(f"quick is {quick!r}, but must be True or False.")

@@ -38,7 +38,7 @@ Task = Mapping[str, Sequence[str]]
 
 
 def simulated_cells(task: Task, per_class: int, seed: int = 0) -> Cells:
-    """So many cells of each class of a task, which maps a class to the morphologies in it."""
+    """Simulate `per_class` cells of each class of a task, which maps a class to the morphologies in it."""
     morphologies = np.concatenate([np.resize(members, per_class) for members in task.values()])
     table = pd.DataFrame({"label": np.repeat(list(task), per_class)})
     table["image"] = table["group"] = "simulated/" + table.label + "/" + table.index.astype(str)
@@ -46,7 +46,7 @@ def simulated_cells(task: Task, per_class: int, seed: int = 0) -> Cells:
 
 # %% ../../nbs/7_study/02_tasks.ipynb #cell-8
 def normalised(cells: Cells) -> Cells:
-    """The same cells, each alone, on one background, in one stain and in one pose."""
+    """Redraw each of some cells alone, on one background, in one stain and in one pose."""
     return replace(cells, images=cached(redrawn, cells.images))
 
 
@@ -76,9 +76,19 @@ def _chula_uganda() -> Cells:
 def _source(settings: Settings, task: Task) -> str:
     return (IDB if task is THREE_SHAPES else CHULA_UGANDA) if settings.data == OPEN else settings.data
 
-
+# %% ../../nbs/7_study/02_tasks.ipynb #cell-14
 def load_cells(settings: Settings, task: Task, *, raw: bool = False) -> Cells:
-    """The cells that `settings.data` names, normalised unless `raw`. `chula-uganda` mixes two labs, so it always is."""
+    """Load the labelled cells for one of the papers' tasks.
+
+    Parameters
+    ----------
+    settings
+        Its `data` names the cells.
+    task
+        `THREE_SHAPES` or `FIVE_MORPHOLOGIES`. It chooses the open set, or the classes to simulate.
+    raw
+        Give the crops as they are, not normalised. `chula-uganda` mixes two labs, so it is always normalised.
+    """
     source = _source(settings, task)
     if source == CHULA_UGANDA:
         cells = _chula_uganda()
