@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['SAME_LAB', 'OTHER_LAB', 'leads_of_leader', 'both_papers_findings', 'protocol_scores', 'twelve_classes_findings',
-           'chula_label_findings', 'lab_scores', 'moving_losses', 'in_the_other_lab', 'generalisation_findings']
+           'chula_label_findings', 'with_training', 'lab_scores', 'moving_losses', 'in_the_other_lab',
+           'generalisation_findings']
 
 # %% ../../nbs/7_study/23_extension_findings.ipynb #cell-2
 from collections.abc import Iterator
@@ -68,20 +69,21 @@ def chula_label_findings(twice: pd.DataFrame) -> Iterator[str]:
 SAME_LAB, OTHER_LAB = "trained in the same lab", "trained in the other lab"
 
 
-def _with_training(predictions: pd.DataFrame) -> pd.DataFrame:
-    """The predictions with the column `training`, those from the same lab first."""
-    training = (predictions.trained_on == predictions.tested_on).map({True: SAME_LAB, False: OTHER_LAB})
-    return predictions.assign(training=training).sort_values("training", ascending=False, kind="stable")
+def with_training(predictions: pd.DataFrame) -> pd.DataFrame:
+    """Add the column `training`, which says whether each prediction's model was trained in its cell's own lab."""
+    is_home = predictions.trained_on == predictions.tested_on
+    return predictions.assign(training=is_home.map({True: SAME_LAB, False: OTHER_LAB}))
 
 
 def lab_scores(predictions: pd.DataFrame) -> pd.DataFrame:
     """Each classifier's accuracy on one lab's cells, by whether its `training` was in the same lab or the other."""
-    return accuracies(_with_training(predictions), ["classifier", "training"])
+    same_lab_first = predictions.sort_values("training", ascending=False, kind="stable")
+    return accuracies(same_lab_first, ["classifier", "training"])
 
 
 def moving_losses(predictions: pd.DataFrame) -> pd.DataFrame:
     """A row for each classifier: its two accuracies on one lab's cells, and the `loss` from one to the other."""
-    by_classifier = _with_training(predictions).groupby("classifier", sort=False)
+    by_classifier = predictions.groupby("classifier", sort=False)
     leads = pd.concat(
         [compare(rows, "training", [(SAME_LAB, OTHER_LAB)]) for _, rows in by_classifier], ignore_index=True
     )
@@ -91,7 +93,7 @@ def moving_losses(predictions: pd.DataFrame) -> pd.DataFrame:
 
 def in_the_other_lab(predictions: pd.DataFrame) -> pd.DataFrame:
     """The predictions for cells of another lab than the one that their model was trained in."""
-    return predictions[predictions.trained_on != predictions.tested_on]
+    return predictions[predictions.training == OTHER_LAB]
 
 # %% ../../nbs/7_study/23_extension_findings.ipynb #cell-13
 def generalisation_findings(predictions: pd.DataFrame, *, open_labs: bool) -> Iterator[str]:
