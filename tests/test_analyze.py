@@ -4,12 +4,10 @@ import io
 import json
 import re
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
 import tracemalloc
-from contextlib import closing
 from functools import cache
 
 import cv2
@@ -318,14 +316,6 @@ def test_a_rerun_does_only_what_changed(smears, out, examined, monkeypatch):
     assert len(rerun(pixel_size=0.3)) == 3
 
 
-def test_a_folder_with_the_earlier_table_of_work_is_analysed_again(smears, out, examined):
-    first = results(analyze(smears, out, quiet=True).folder)
-    with closing(sqlite3.connect(out / ".rbc/state.db")) as database:
-        database.executescript("DROP TABLE findings; CREATE TABLE done (key, facts, cells, preview, mask);")
-    analyze(smears, out, quiet=True)
-    assert len(examined) == 8 and results(out) == first
-
-
 def test_the_files_beside_a_report_go_when_it_no_longer_needs_them(smears, out, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(report, "_PAGE_BYTES", 0)
@@ -426,3 +416,12 @@ def test_simulated_patients_get_their_grades(tmp_path, out, examined):
     (tmp_path / "lab.csv").write_text("class;1+;2+;3+\nsickle;2,5;50;75\n")
     assert [row.grade_sickle for row in samples("--thresholds", tmp_path / "lab.csv")] == ["0", "0", "1+"]
     assert len(examined) == 18 and json.loads((out / "run.json").read_text())["grading"]["source"] == "lab.csv"
+
+
+def test_opening_results_loads_neither_a_network_nor_the_simulator(out):
+    analyze(field().image, out, quiet=True)
+    (out / "corrections.csv").write_text("image,x,y,morphology\npicture_1,9,9,sickle\n")
+    script = "import sys, rbc_nb; rbc_nb.open_analysis(sys.argv[1]).cells; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script, out], capture_output=True, text=True, check=True).stdout
+    assert "rbc_nb.results.report" in modules.split()
+    assert not {"onnxruntime", "rbc_nb.models", "rbc_nb.inference", "rbc_nb.data.simulate"} & set(modules.split())

@@ -10,28 +10,38 @@ import pytest
 from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
 from rbc_nb.results.grading import ICSH, load_rules, read_thresholds
-from rbc_nb.results.schema import COLUMNS, RunSettings
+from rbc_nb.results.schema import MEASURED, RunSettings, names_dtype, side_by_side, typed_table
 from rbc_nb.results.tables import image_table, sample_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]
 FALSE_CALLS = {"sickle": 0.2, "schistocyte": 0.3, "spherocyte": 5}
 
 
-def line(morphology, diameter=7.5, status="counted"):
+def line(morphology, diameter=7.5, status="counted", corrected=False):
     size = "microcyte" if diameter < 6.5 else "normal"
     row = {"status": status, "shape": "other", "morphology": morphology, "size": size, "diameter_um": diameter}
-    return ",".join(str(row.get(name, 0)) for name in COLUMNS) + "\n"
+    return [row | {"corrected": corrected}]
 
 
 def field(cells, **counts):
-    return "".join(line(name) * count for name, count in {**counts, "normal": cells - sum(counts.values())}.items())
+    return [
+        row for name, count in {**counts, "normal": cells - sum(counts.values())}.items() for row in line(name) * count
+    ]
+
+
+def table(rows):
+    return side_by_side(*(typed_table(pd.DataFrame(rows), half) for half in (MEASURED, names_dtype(MORPHOLOGIES))))
 
 
 def sample(*fields, verdicts=(), false_calls=FALSE_CALLS, thresholds=None, pixel_size=None):
     """The row of samples.csv for some pictures' stored cells."""
 
     def recall(image, part):
-        return fields[image] if part == "cells" else json.dumps({"verdict": dict(enumerate(verdicts)).get(image, "ok")})
+        return (
+            table(fields[image])
+            if part == "cells"
+            else json.dumps({"verdict": dict(enumerate(verdicts)).get(image, "ok")})
+        )
 
     pictures = pd.DataFrame({"image": range(len(fields)), "checksum": range(len(fields)), "sample": "p", "error": ""})
     settings, rules = RunSettings(pixel_size=pixel_size), load_rules({"false_calls": false_calls}, KNOWN, thresholds)
@@ -88,7 +98,7 @@ def test_sickle_cells_below_every_grade_are_present():
 
 def test_sizes_need_a_plausible_pixel_size_and_come_with_their_spread():
     diameters = [[5.5] * 300 + [7.0] * 300, [8.0] * 500]
-    fields = ["".join(line("normal", diameter) for diameter in part) for part in diameters]
+    fields = [[line("normal", diameter)[0] for diameter in part] for part in diameters]
     row, unsized = sample(*fields, pixel_size=0.1), sample(*fields)
     assert row.grade_microcyte == "3+" and row.diameter_um_sd == round(np.concatenate(diameters).std(), 2)
     assert unsized.grade_microcyte == "" and np.isnan(unsized.diameter_um) and "not assessed" in unsized.note
@@ -142,6 +152,6 @@ def test_a_wrong_sheet_of_thresholds_is_an_error_with_its_row(rows, message, tmp
     [(12, 0, "0", "schistocyte"), (11, 1, "1+", "schistocyte"), (2, 10, "2+", ""), (0, 1, "1+", ""), (29, 1, "3+", "")],
 )
 def test_cells_that_a_person_named_are_no_false_calls(called, corrected, grade, held_back):
-    lines = field(1000 - corrected, schistocyte=called) + line("schistocyte").replace("\n", ",true\n") * corrected
+    lines = field(1000 - corrected, schistocyte=called) + line("schistocyte", corrected=True) * corrected
     row = sample(lines, false_calls={"schistocyte": 1})
     assert (row.grade_schistocyte, row.held_back, row.corrected_schistocyte) == (grade, held_back, corrected)

@@ -6,6 +6,7 @@ import json
 import cv2
 import imagecodecs
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 from hypothesis import given, settings
@@ -25,6 +26,7 @@ from rbc_nb.imaging.features import FEATURES, measure
 from rbc_nb.imaging.regions import regions_of
 from rbc_nb.inference import tracing
 from rbc_nb.results import drawing, masks
+from rbc_nb.results.schema import unpack
 
 quick = settings(derandomize=True, deadline=None, max_examples=30)
 
@@ -34,9 +36,14 @@ def field():
     return simulate_field(seed=4, shape=(500, 620), diameter=26, look=Look())
 
 
+def measured(image):
+    _, cells, quality = examine_field(image, RunSettings())
+    return pd.DataFrame(cells.measurements), quality
+
+
 @pytest.fixture(scope="module")
 def whole(field):
-    return examine_field(field.image, RunSettings())[1]
+    return analyze(field.image, quiet=True).cells
 
 
 @pytest.fixture
@@ -130,7 +137,7 @@ def test_the_watershed_takes_scans_too(field, small_tiles, monkeypatch):
 def test_cells_far_from_the_middle_give_the_scale(field, small_tiles):
     image = np.full((700, 900, 3), np.percentile(field.image, 80, axis=(0, 1)), np.uint8)
     image[:200, :200] = field.image[:200, :200]
-    _, cells, quality = examine_field(image, RunSettings())
+    cells, quality = measured(image)
     assert (
         len(cells) == pytest.approx(len(field.cells.query("x < 200 and y < 200")), rel=0.15) and quality.verdict == "ok"
     )
@@ -139,7 +146,7 @@ def test_cells_far_from_the_middle_give_the_scale(field, small_tiles):
 def test_the_cells_of_a_blurred_part_are_not_counted(field, small_tiles):
     image = field.image.copy()
     image[:, 340:][250:] = cv2.GaussianBlur(image, (0, 0), 2.6)[250:, 340:]
-    _, cells, quality = examine_field(image, RunSettings())
+    cells, quality = measured(image)
     blurred = cells.query("x > 430 and y > 350")
     assert quality.verdict == "ok" and len(blurred) > 5 and "counted" not in set(blurred.status)
     assert (cells.query("y < 150").status == "counted").mean() > 0.6
@@ -147,7 +154,7 @@ def test_the_cells_of_a_blurred_part_are_not_counted(field, small_tiles):
 
 def test_a_blank_scan_has_a_verdict_a_mask_and_a_picture(small_tiles, tmp_path):
     [found] = examine([save(tmp_path / "glass.tif", np.full((330, 350, 3), 230, np.uint8))], RunSettings())
-    assert json.loads(found.facts)["verdict"] == "no cells" and found.cells == "" and found.jpeg
+    assert json.loads(found.facts)["verdict"] == "no cells" and not len(unpack(found.measurements)) and found.jpeg
     assert np.array_equal(tifffile.imread(io.BytesIO(found.mask)), np.zeros((330, 350)))
 
 

@@ -5,74 +5,158 @@ __all__ = ['analyze']
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-2
 import atexit
+import hashlib
+import json
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from tqdm import tqdm
 
 from .provenance import digest, provenance, rerun_key
 from .result import Analysis
-from .workers import examine_all, one_thread, with_crop_scale
+from .sample_names import ReadPicture, name_sample
+from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
 from ..classes import MORPHOLOGIES, TRAITS
 from ..data.inputs import Picture, Source, checksum, gather, group
 from ..errors import InputError
 from ..models.store import load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
-from ..results.folder import ResultsFolder, open_results
+from ..results.database import DATABASE, Database, open_database
+from ..results.folder import OutputFolder, remove_empty_folders, take_folder
 from ..results.grading import load_rules
+from ..results.history import known_names
 from ..results.masks import mask_name
-from ..results.results_store import SUMMARIES, Listed, folder_lock, known_names, store
-from ..results.schema import RunSettings
+from ..results.migration import upgrade
+from ..results.records import FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
+from ..results.results_store import SUMMARIES, ResultsStore, open_store, publish, stage_mask
+from ..results.schema import Findings, RunSettings, pack, unpack
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-5
-def _checksums(pictures: Mapping[str, Picture], quiet: bool) -> tuple[dict[str, str], dict[str, str]]:
-    """The checksum of each picture that can be opened, and the error of each that cannot."""
-    checksums, errors = {}, {}
+def _list_pictures(pictures: Mapping[str, Picture], sample_of: Mapping[str, str], crops: bool, quiet: bool) -> Listing:
+    """Each picture's sample, path, and checksum or error. The keys are still empty."""
+    listing = {}
     for name, picture in tqdm(pictures.items(), "Reading", unit=" pictures", delay=1, leave=False, disable=quiet):
         try:
-            checksums[name] = checksum(picture)
-        except OSError as error:
-            errors[name] = f"{error.strerror}."
-    return checksums, errors
+            content, error = checksum(picture), ""
+        except OSError as failure:
+            content, error = "", f"{failure.strerror}."
+        if content and not crops and len(Path(mask_name(name)).name.encode()) > 255:
+            error = "Its name is too long to name a mask after. Shorten it."
+        listing[name] = Listed(sample_of[name], error, content, "", _path_of(picture), "")
+    return listing
 
 
-def _do_work(
-    pictures: Mapping[str, Picture],
-    keys: Mapping[str, str],
-    folder: ResultsFolder,
-    settings: RunSettings,
-    jobs: int | None,
-    scheduler: str | None,
-    quiet: bool,
-) -> dict[str, str]:
-    """Bring the folder's findings and masks up to date. Return the error of each picture that failed."""
-    errors: dict[str, str] = {}
-    copies = defaultdict(list)
-    for name, key in keys.items():
-        copies[key].append(name)
-    missing = dict.fromkeys(key for key in copies if not folder.recall(key, "facts"))
-    fresh = examine_all([pictures[copies[key][0]] for key in missing], settings, jobs, scheduler)
-    with tqdm(desc="Analysing", total=len(keys), unit=" pictures", disable=quiet) as bar, one_thread():
-        for key, names in copies.items():
-            if key in missing:
-                if isinstance(found := next(fresh), str):
-                    errors |= dict.fromkeys(names, found)
-                else:
-                    folder.remember(key, found)
-            if mask := folder.recall(key, "mask"):
-                for name in names:
-                    folder.write(mask_name(name), [mask])
-            bar.update(len(names))
-        next(fresh, None)  # lets the pool finish
-    return errors
+def _path_of(picture: Picture) -> str:
+    return str(picture) if isinstance(picture, Path) else ""
+
+
+def _with_keys(listing: Listing, method: str) -> Listing:
+    """The listing with the key of each picture that can be analysed by the `method` of this digest."""
+    return {
+        name: listed if listed.error else listed._replace(key=digest([method, listed.checksum]))
+        for name, listed in listing.items()
+    }
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-7
+@dataclass
+class _Work:
+    """A run in a folder that it has taken."""
+
+    folder: OutputFolder
+    database: Database
+    listing: Listing
+    settings: RunSettings
+
+    def __post_init__(self) -> None:
+        self.copies = defaultdict(list)  # the names of the pictures with each key
+        for name, listed in self.listing.items():
+            if listed.key:
+                self.copies[listed.key].append(name)
+        self.early_masks = not self.settings.crops and not (self.folder.path / RUN).exists()
+        if self.early_masks:
+            stale = self.folder.ledger.remove_all_but(set(map(mask_name, self.listing)), self.folder.group)
+            remove_empty_folders(self.folder.path, stale)
+
+    def _keep(self, done: Mapping[str, Findings | str]) -> None:
+        """Store some findings, and list each failure's reason."""
+        self.database.add_findings((key, found) for key, found in done.items() if isinstance(found, Findings))
+        for key, found in done.items():
+            for name in self.copies[key]:
+                if isinstance(found, str):
+                    paths = self.listing[self.copies[key][0]].path, self.settings.model
+                    self.listing[name] = self.listing[name]._replace(error=without_paths(found, *paths))
+                elif self.early_masks:
+                    stage_mask(self.folder, name, key, partial(self.database.recall, key, "mask"))
+                    self.folder.move_in()
+
+    def examine(self, pictures: Mapping[str, Picture], jobs: int | None, scheduler: str | None, quiet: bool) -> None:
+        """Examine the pictures whose findings are not in the database."""
+        stored = self.database.keys()
+        missing = [key for key in self.copies if key not in stored]
+        total, to_do = (sum(len(self.copies[key]) for key in keys) for keys in (self.copies, missing))
+        fresh = examine_all([pictures[self.copies[key][0]] for key in missing], self.settings, jobs, scheduler)
+        step = CROPS_AT_ONCE if self.settings.crops else 1
+        bar = tqdm(desc="Analysing", initial=total - to_do, total=total, unit=" pictures", disable=quiet)
+        with bar, one_thread():
+            for start in range(0, len(missing), step):
+                self._keep(done := {key: next(fresh) for key in missing[start : start + step]})
+                bar.update(sum(len(self.copies[key]) for key in done))
+            next(fresh, None)  # lets the pool finish
+
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-9
+def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> Iterator[tuple[str, bytes]]:
+    """Yield the key and the packed names of each picture's cells, and enter that key in the `listing`."""
+    samples: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, listed in listing.items():
+        if not listed.error:
+            samples[listed.sample][listed.key].append(name)
+    card = load_model(settings.model).card
+    for copies in samples.values():
+        pictures = [
+            ReadPicture(json.loads(database.recall(key, "facts")), unpack(database.recall(key, "probabilities")))
+            for key in copies
+        ]
+        for images, names in zip(copies.values(), map(pack, name_sample(pictures, card, settings)), strict=True):
+            key = hashlib.sha256(names).hexdigest()
+            listing.update({image: listing[image]._replace(names=key) for image in images})
+            yield key, names
+
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-11
+def _check_corrections(path: Path, pictures: Mapping[str, Picture], classes: list[str], crops: bool) -> None:
+    known = known_names(path, {name: _path_of(picture) for name, picture in pictures.items()}, classes, crops)
+    read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
+
+
+@contextmanager
+def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettings) -> Iterator[_Work]:
+    masks = [mask_name(name) for name, listed in listing.items() if listed.key and not settings.crops]
+    with take_folder(path, [*SUMMARIES, *masks]) as folder:
+        note_seen(path, listing, classes, read_record(path / SEEN))
+        with open_database(path / DATABASE, write=True) as database:
+            yield _Work(folder, database, listing, settings)
+
+
+def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
+    """Name the cells, and put the new results in the place of any earlier ones."""
+    path, listing = work.folder.path, work.listing
+    work.database.add_names(_name_cells(listing, work.database, work.settings))
+    fingerprint = digest({name: [listed.key, listed.names] for name, listed in listing.items()})
+    ending = {"fingerprint": fingerprint, "finished": datetime.now(UTC).isoformat(timespec="seconds")}
+    stored = ResultsStore(path, path, work.database, {"format": FORMAT} | run | ending, listing)
+    with suppress(InputError), open_store(path) as earlier:
+        stored.earlier = earlier
+    return Analysis(path, publish(stored, work.folder))
+
+
 def _scratch_folder() -> str:
     folder = tempfile.mkdtemp(prefix="rbc-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -82,7 +166,7 @@ def _scratch_folder() -> str:
 def _as_path(given: object) -> str | None:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else None
 
-
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-12
 def analyze(
     source: Source,
     out: str | Path | None = None,
@@ -142,41 +226,19 @@ def analyze(
     known = dict.fromkeys([*run["classes"], *MORPHOLOGIES, *TRAITS])
     rules = load_rules(load_model(model).card, known, thresholds)
     path = Path(_scratch_folder() if out is None else out).expanduser().absolute()
-    paths = {name: str(picture) if isinstance(picture, Path) else "" for name, picture in pictures.items()}
     if path.is_dir():
-        names = known_names(path, paths, run["classes"], crops)
-        read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, names)
+        upgrade(path)
+        _check_corrections(path, pictures, run["classes"], crops)
     if not quiet:
         print(grouping, flush=True)
 
-    checksums, errors = _checksums(pictures, quiet)
+    listing = _list_pictures(pictures, sample_of, crops, quiet)
     if crops:
+        checksums = {name: listed.checksum for name, listed in listing.items() if listed.checksum}
         settings = with_crop_scale(pictures, checksums, settings)
         run["settings"] = asdict(settings)
-    else:
-        too_long = [name for name in checksums if len(Path(mask_name(name)).name.encode()) > 255]
-        errors |= dict.fromkeys(too_long, "Its name is too long to name a mask after. Shorten it.")
-    method = rerun_key(run)
-    keys = {name: digest([method, content]) for name, content in checksums.items() if name not in errors}
-    masks = set() if crops else set(map(mask_name, keys))
-
-    with folder_lock(path), open_results(path, [*SUMMARIES, *sorted(masks)]) as folder:
-        folder.remove_all_but(masks)
-        errors |= _do_work(pictures, keys, folder, settings, jobs, scheduler, quiet)
-        folder.remove_all_but(masks - set(map(mask_name, errors)))
-        folder.forget_all_but(set(keys.values()))
-
-        listing = {
-            name: Listed(sample_of[name], errors.get(name, ""), checksums.get(name, ""), keys.get(name, ""), place)
-            for name, place in paths.items()
-        }
+    with _start(path, _with_keys(listing, rerun_key(run)), run["classes"], settings) as work:
+        work.examine(pictures, jobs, scheduler, quiet)
         sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds)}
         run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs}
-        run |= {
-            "input": _as_path(source),
-            "grading": rules.describe(),
-            "grouping": grouping,
-            "fingerprint": digest(keys),
-            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        }
-        return Analysis(path, store(folder, run, listing))
+        return _finish(work, run | {"input": _as_path(source), "grading": rules.describe(), "grouping": grouping})

@@ -21,17 +21,16 @@ from .. import __version__
 from .result import Analysis, as_analysis
 from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
-from ..data.files import write_text
 from ..data.images import background_colour, rescale
 from ..data.inputs import Source
 from ..data.tiles import BOX
 from ..errors import InputError
 from ..results.drawing import NOT_COUNTED, Mark, Sketch, marks, overlay
-from ..results.folder import open_results
+from ..results.folder import take_folder
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set
 from ..results.masks import Mask
+from ..results.migration import upgrade
 from ..results.results_store import ResultsStore, originals
-from ..results.tables import Cell, read_cells
 
 # %% ../../nbs/6_analysis/10_export.ipynb #cell-5
 _CROP_CELLS = 2  # a crop's width, in normal cells
@@ -66,16 +65,16 @@ class _Exporter:
                 self._rows[row["image"]].append(row)
         return self._rows[image]
 
-    def outlines(self, image: str) -> Iterator[tuple[Cell, list[int]]]:
+    def outlines(self, image: str) -> Iterator[tuple[np.void, list[int]]]:
         """Each cell of a picture with its outline as the report draws it, through the centres of pixels."""
         cells, outlines = (
-            read_cells(self.stored.recall(image, "cells")),
+            self.stored.recall(image, "cells"),
             json.loads(self.stored.found(image, "outlines")),
         )
-        return ((cell, outline) for cell, outline in zip(cells, outlines, strict=True) if cell.status != NOT_A_CELL)
+        return ((cell, outline) for cell, outline in zip(cells, outlines, strict=True) if cell["status"] != NOT_A_CELL)
 
     def count(self, image: str) -> int:
-        return sum(cell.status != NOT_A_CELL for cell in read_cells(self.stored.recall(image, "cells")))
+        return int((self.stored.recall(image, "cells")["status"] != NOT_A_CELL).sum())
 
     def shapes(self, image: str) -> Iterator[Shape]:
         rows = self.rows(image)
@@ -122,9 +121,9 @@ class _Exporter:
     def coco(self) -> Iterator[_File]:
         yield _File("coco.json", "", sum(map(self.count, self.images)), self._coco)
 
-    def _mark(self, cell: Cell) -> Mark:
-        mark = self.marks[cell.morphology] if cell.status == "counted" else NOT_COUNTED[cell.status]
-        return mark._replace(tag=mark.tag + "*" * cell.corrected)
+    def _mark(self, cell: np.void) -> Mark:
+        mark = self.marks[cell["morphology"]] if cell["status"] == "counted" else NOT_COUNTED[cell["status"]]
+        return mark._replace(tag=mark.tag + "*" * bool(cell["corrected"]))
 
     def _overlay(self, image: str) -> bytes:
         picture, cells = self.original(image), list(self.outlines(image))
@@ -213,11 +212,9 @@ def export(
     with as_analysis(results).stored() as stored:
         _check_place(path, stored, format, source)
         files = list(_PLANS[format](_Exporter(stored, source)))
-        names = [file.name for file in files]
-        with open_results(path, names) as folder:
+        upgrade(path)
+        with take_folder(path, [file.name for file in files], group=format) as folder:
             for file in files:
-                folder.write(file.name, file.content())
-            write_text(json.dumps(names), path / f".rbc/export-{format}.json")
-            lists = path.glob(".rbc/export-*.json")
-            folder.remove_all_but({name for listed in lists for name in json.loads(listed.read_bytes())})
+                folder.stage(file.name, file.content())
+            folder.publish()
     return pd.DataFrame([file[:3] for file in files], columns=["file", "image", "cells"])

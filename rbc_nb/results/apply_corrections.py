@@ -5,18 +5,18 @@ __all__ = ['CORRECTIONS', 'FIELDS', 'Correction', 'Known', 'read_content', 'is_b
            'apply_corrections']
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-2
-import csv
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..classes import MORPHOLOGIES, NOT_A_CELL, SHAPE_OF
-from ..data.files import csv_text, from_text
+import numpy as np
+
+from ..classes import MORPHOLOGIES, NOT_A_CELL, SHAPE_OF, match_class
+from ..data.files import from_text
 from ..data.points import parse_points
 from ..data.sheets import PictureNames, parse_sheet
 from ..errors import InputError
-from .schema import COLUMNS
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-5
 CORRECTIONS = "corrections.csv"
@@ -31,6 +31,7 @@ class Correction(NamedTuple):
     x: int
     y: int
     morphology: str
+    written: str  # the picture's name as the row spells it
 
 
 class Known(NamedTuple):
@@ -62,6 +63,7 @@ def read_corrections(content: bytes, path: Path, known: Known) -> list[Correctio
         return []
     rows = parse_sheet(content, path, FIELDS).table
     points = parse_points(rows, path, known.pictures, [*known.classes, *MORPHOLOGIES], crops=known.crops)
+    points["written"] = [from_text(name) for name in rows.image[points.index]]
     return [Correction(*point) for point in points.itertuples(name=None)]
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-8
@@ -74,12 +76,12 @@ class Matched(NamedTuple):
 
 
 def match(
-    corrections: Iterable[Correction], classes: Collection[str], locate: Callable[[str, int, int], int | str]
+    corrections: Iterable[Correction], classes: Collection[str], locate: Callable[[Correction], int | str]
 ) -> Matched:
-    """Match corrections to cells. `locate` gives the cell at a point of a picture, or the reason why there is none."""
+    """Match corrections to cells. `locate` gives the cell under one, or the reason why there is none."""
     matched = Matched({}, defaultdict(dict), [])
     for correction in corrections:
-        if isinstance(cell := locate(correction.image, correction.x, correction.y), str):
+        if isinstance(cell := locate(correction), str):
             matched.unused.append((correction, cell))
         else:
             matched.rows.setdefault((correction.image, cell), []).append(correction)
@@ -93,18 +95,16 @@ def match(
     return matched._replace(applied=dict(matched.applied), unused=sorted(matched.unused))
 
 # %% ../../nbs/4_results/04_apply_corrections.ipynb #cell-11
-def _amended(line: str, morphology: str) -> str:
-    row = dict(zip(COLUMNS, map(from_text, next(csv.reader([line]))), strict=True))
-    if morphology == NOT_A_CELL:
-        row["status"] = NOT_A_CELL
-    else:
-        if morphology != row["morphology"] and morphology in SHAPE_OF:
-            row |= {"shape": SHAPE_OF[morphology], "shape_confidence": "1"}
-        row |= {"morphology": morphology, "morphology_confidence": "1"}
-    return ",".join((row | {"morphology": csv_text(row["morphology"])}).values()) + ",true"
-
-
-def apply_corrections(lines: str, cells: Mapping[int, str]) -> str:
-    """A picture's stored lines, with some `cells` corrected."""
-    numbered = ((int(line.partition(",")[0]), line) for line in lines.split("\n")[:-1])
-    return "".join(f"{_amended(line, cells[cell]) if cell in cells else line}\n" for cell, line in numbered)
+def apply_corrections(cells: np.ndarray, given: Mapping[int, str]) -> np.ndarray:
+    """A copy of a picture's table of cells, in which some, by their numbers, are `given` a class."""
+    cells = cells.copy()
+    for place in np.flatnonzero(np.isin(cells["cell"], list(given))):
+        cell = cells[place]
+        cell["corrected"], morphology = True, given[cell["cell"]]
+        if morphology == NOT_A_CELL:
+            cell["status"] = NOT_A_CELL
+            continue
+        if morphology != cell["morphology"] and (built_in := match_class(morphology, SHAPE_OF)):
+            cell["shape"], cell["shape_confidence"] = SHAPE_OF[built_in], 1
+        cell["morphology"], cell["morphology_confidence"] = morphology, 1
+    return cells

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import scipy  # loads its slow parts only when they are used
 
+from ..classes import match_class
 from ..data.files import SHIPPED
 from ..data.sheets import read_sheet
 from ..errors import InputError
@@ -45,10 +46,9 @@ def _limit(text: str, where: str) -> Limit:
 
 def read_thresholds(path: str | Path, known: Collection[str] = ()) -> Thresholds:
     """Read a sheet with the columns class, 1+, 2+ and 3+. If some classes are `known`, it may name no others."""
-    spelling = {name.casefold(): name for name in known}
     thresholds: Thresholds = {}
     for row, written, *texts in read_sheet(path, ["class", *GRADES]).itertuples(name=None):
-        where, name = f"{path}, row {row}", spelling.get(written.casefold(), written)
+        where, name = f"{path}, row {row}", match_class(written, known) or written
         if known and name not in known:
             raise InputError(f"{where}: there is no class {name!r}. Choose from: {', '.join(known)}.")
         if name in thresholds:
@@ -99,7 +99,7 @@ class Rules:
 
     def describe(self) -> dict[str, Any]:
         """The rules as plain data."""
-        limits = {name: {grade: str(at) for grade, at in row.items()} for name, row in self.thresholds.items()}
+        limits = {name: {grade: at._asdict() for grade, at in row.items()} for name, row in self.thresholds.items()}
         return {
             "source": self.source,
             "thresholds": limits,
@@ -111,8 +111,7 @@ class Rules:
     def described(cls, data: Mapping[str, Any]) -> "Rules":
         """The rules that `describe` gave as plain data."""
         thresholds = {
-            name: {grade: Limit(float(at.split()[1][:-1]), at.startswith("above")) for grade, at in row.items()}
-            for name, row in data["thresholds"].items()
+            name: {grade: Limit(**at) for grade, at in row.items()} for name, row in data["thresholds"].items()
         }
         return cls(thresholds, data["false_calls"], data["source"])
 
@@ -122,7 +121,8 @@ def load_rules(card: Mapping[str, Any], known: Collection[str], thresholds: str 
     rates = card.get("false_calls", {})
     if not isinstance(rates, dict) or not all(isinstance(x, int | float) and 0 <= x <= 100 for x in rates.values()):
         raise InputError('The "false_calls" of the model\'s card.json must give classes a percentage from 0 to 100.')
+    classes = card.get("classes", [])  # a lab's model may say "Sickle"
+    known = list(dict.fromkeys(match_class(name, classes) or name for name in known))
     if thresholds is None:
-        spelling = {name.casefold(): name for name in card.get("classes", [])}  # a lab's model may say "Sickle"
-        return Rules({spelling.get(name, name): row for name, row in read_thresholds(ICSH).items()}, rates)
+        return Rules({match_class(name, classes) or name: row for name, row in read_thresholds(ICSH).items()}, rates)
     return Rules(read_thresholds(Path(thresholds).expanduser(), known), rates, Path(thresholds).name)

@@ -5,6 +5,7 @@ __all__ = ['mask_name', 'Labels', 'encode_mask', 'Mask', 'erase_cells']
 
 # %% ../../nbs/4_results/12_masks.ipynb #cell-2
 import io
+import weakref
 from collections.abc import Iterable
 from itertools import product, starmap
 from typing import Any, Protocol
@@ -57,7 +58,8 @@ class Mask:
     """The labels in the `content` of a TIFF, with the cells numbered `erased` turned into background."""
 
     def __init__(self, content: bytes, erased: Iterable[int] = (), chunks_kept: int = 16) -> None:
-        page, erased = tifffile.TiffFile(io.BytesIO(content)).pages.first, list(erased)
+        page, erased = tifffile.TiffFile(file := io.BytesIO(content)).pages.first, list(erased)
+        weakref.finalize(self, file.close)  # tifffile's objects hold on to each other, and so would hold the content
         self.shape, self._windows = page.shape, TiffWindows(page, chunks_kept)
         self._stays = np.ones(max(erased, default=0) + 2, bool)  # the last stands for all higher labels
         self._stays[erased] = False
@@ -68,11 +70,12 @@ class Mask:
 
     def __getitem__(self, window: Window) -> np.ndarray:
         labels = self._windows[window][..., 0]
-        return labels * self._stays.take(labels, mode="clip")
+        return labels if self._stays.all() else labels * self._stays.take(labels, mode="clip")
 
-    def at(self, x: int, y: int) -> int:
-        """The label of one pixel."""
-        return int(self[y : y + 1, x : x + 1][0, 0])
+    def at(self, points: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
+        """The label at each (x, y). The points are visited in an order that unpacks no chunk twice."""
+        ordered = sorted(points, key=lambda point: (point[1] // _MASK_TILE, point[0]))
+        return {(x, y): int(self[y : y + 1, x : x + 1][0, 0]) for x, y in ordered}
 
 
 def erase_cells(content: bytes, cells: Iterable[int]) -> bytes:

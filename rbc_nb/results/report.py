@@ -13,6 +13,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from ..classes import NOT_A_CELL, TRAITS
@@ -20,7 +21,7 @@ from ..data.inputs import count_of
 from .drawing import NOT_COUNTED, Mark, Sketch, marks, overlay
 from .grading import LEAST_CELLS, Rules
 from .schema import NORMAL_UM
-from .tables import Cell, Recall, is_implausible, read_cells
+from .tables import Recall, is_implausible, traits_of
 
 # %% ../../nbs/4_results/06_report.ipynb #cell-5
 PACK_FOLDER = "report-files"
@@ -146,15 +147,16 @@ class Report:
         uncounted = {(status, name): at for at, status in enumerate(_UNCOUNTED, len(classes)) for name in classes}
         return {("counted", name): at for at, name in enumerate(classes)} | uncounted
 
-    def _kinds(self, cells: Iterable[Cell]) -> list[int]:
-        return [self._places[cell.status, cell.morphology] for cell in cells]
+    def _kinds(self, cells: np.ndarray) -> list[int]:
+        return [self._places[kind] for kind in zip(cells["status"].tolist(), cells["morphology"].tolist(), strict=True)]
 
     def _field(self, image: str, quality: str, shelf: _Shelf) -> dict[str, Any]:
         """What the page's script needs of one picture, besides its sketch. A cell's traits are bits."""
-        cells, facts = read_cells(self.recall(image, "cells")), json.loads(self.recall(image, "facts"))
+        cells, facts = self.recall(image, "cells"), json.loads(self.recall(image, "facts"))
+        own_traits, statuses = traits_of(cells), cells["status"].tolist()
         bits = {
             traits: sum(1 << place for place, name in enumerate(self.traits) if name in traits)
-            for traits in {cell.traits for cell in cells}
+            for traits in set(own_traits)
         }
         return {
             "name": image,
@@ -162,9 +164,9 @@ class Report:
             **{name: facts[name] for name in ("width", "height", "diameter")},
             "sketch": shelf.places[image],
             "kinds": self._kinds(cells),
-            "traits": [bits[cell.traits] if cell.status == "counted" else 0 for cell in cells],
-            "sure": [round(100 * cell.confidence) for cell in cells],
-            "corrected": [index for index, cell in enumerate(cells) if cell.corrected],
+            "traits": [bits[own] * (status == "counted") for own, status in zip(own_traits, statuses, strict=True)],
+            "sure": [round(100 * confidence) for confidence in cells["morphology_confidence"].tolist()],
+            "corrected": cells["corrected"].nonzero()[0].tolist(),
         }
 
     def page(self, write: Write) -> Iterator[str]:
@@ -178,7 +180,7 @@ class Report:
         return _templates().get_template("report.html").generate(report=self, shelf=shelf, fields=fields)
 
     def _figure(self, image: str, width: int) -> tuple[str, str, list[Mark]]:
-        cells = [self.marks[kind] for kind in self._kinds(read_cells(self.recall(image, "cells")))]
+        cells = [self.marks[kind] for kind in self._kinds(self.recall(image, "cells"))]
         drawing = Sketch(self.recall(image, "jpeg"), json.loads(self.recall(image, "outlines")))
         return image, b64encode(overlay(drawing, width, cells)).decode(), cells
 

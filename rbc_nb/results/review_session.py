@@ -20,7 +20,7 @@ import pandas as pd
 from ..classes import NOT_A_CELL
 from ..data.tiles import BOX, box_centres
 from ..errors import InputError
-from .corrections import edited, save_corrections
+from .corrections import edited
 from .drawing import NOT_COUNTED, Mark, marks
 from .results_store import ResultsStore, is_behind, open_store
 
@@ -125,8 +125,8 @@ class ReviewSession:
                 self._given[start:stop] = [self.classes.index(cells[n]) if n in cells else -1 for n in numbers]
 
     @contextmanager
-    def _open(self) -> Iterator[ResultsStore]:
-        with self.updater.paused(), open_store(self.folder, self.fingerprint) as stored:
+    def _open(self, *, editing: bool = False) -> Iterator[ResultsStore]:
+        with self.updater.paused(), open_store(self.folder, self.fingerprint, editing=editing) as stored:
             stored.located = self._located
             if stored.content != self._content:
                 self._read(stored)
@@ -198,14 +198,14 @@ class ReviewSession:
     def _change(self, cell: int, morphology: str, only_from: str | None = None) -> str:
         """Save a cell's class, unless it is not `only_from` at present. Return the one that the file gave it before."""
         image, number, x, y = (self.table[name].iat[cell] for name in ("image", "cell", "x", "y"))
-        with self._open() as stored:
+        with self._open(editing=True) as stored:
             rows = self._matched.rows.get((image, number), [])
             before = rows[-1].morphology if rows else ""
             if before != morphology and only_from in (None, before):
                 classes = {row.row: morphology for row in (rows[-1:] if morphology else rows)}
                 content = edited(stored.content, classes, [] if rows else [(image, int(x), int(y), morphology)])
-                save_corrections(content, self.folder)
-                self._read(ResultsStore(stored.folder, stored.run, stored.listing, self._located))
+                stored.save_corrections(content)
+                self._read(stored)
         return before
 
     def correct(self, cell: int, kind: int | None) -> dict[str, Any]:
