@@ -149,7 +149,9 @@ def test_rows_without_effect_are_reported_and_the_last_on_a_cell_holds(analysed,
 def test_a_cell_that_is_not_counted_stays_so(analysed, out):
     correct(out, row(next(analysed.cells.query("status == 'border'").itertuples()), "sickle"))
     result = open_analysis(out)
-    assert result.cells.query("corrected").status.tolist() == ["border"] and result.samples.equals(analysed.samples)
+    assert result.cells.query("corrected").status.tolist() == ["border"] and result.samples.sickle_uncounted.sum() == 1
+    unbiased = analysed.samples.filter(regex="^(pct|count|grade|cells)").columns
+    assert result.samples[unbiased].equals(analysed.samples[unbiased])
 
 
 def test_corrections_outlive_another_model_and_a_smaller_input(smears, out, cells, tmp_path):

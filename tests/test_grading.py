@@ -155,3 +155,23 @@ def test_cells_that_a_person_named_are_no_false_calls(called, corrected, grade, 
     lines = field(1000 - corrected, schistocyte=called) + line("schistocyte", corrected=True) * corrected
     row = sample(lines, false_calls={"schistocyte": 1})
     assert (row.grade_schistocyte, row.held_back, row.corrected_schistocyte) == (grade, held_back, corrected)
+
+
+@pytest.mark.parametrize("status", ["border", "overlap"])
+def test_a_sickle_cell_that_a_person_named_is_present_though_it_is_not_counted(status):
+    healthy, named = field(1000), line("sickle", corrected=True)
+    for row in (
+        sample(healthy + line("sickle", status=status, corrected=True)),
+        sample(healthy, field(9) + named, verdicts=["ok", "too thick"]),
+    ):
+        assert (row.sickle_cells, row.sickle_uncounted, row.pct_sickle, row.grade_sickle) == ("present", 1, 0, "0")
+        assert "a person named 1 among the cells that are not counted" in row.note and "No sickle" not in row.note
+    left_out = sample(named, verdicts=["out of focus"])
+    assert left_out.sickle_cells == "present" and "Sickle cells present" in left_out.note
+    assert sample(healthy + line("sickle", status=status)).sickle_cells == "none found"
+    assert sample(healthy + line("sickle", status="not_a_cell", corrected=True)).sickle_cells == "none found"
+
+
+def test_a_lab_sheet_grades_a_class_as_the_model_spells_it(tmp_path):
+    (tmp_path / "lab.csv").write_text("class,1+,2+,3+\nsickle,1,3,8\n")
+    assert list(load_rules({"classes": ["Sickle"]}, ["Sickle", *KNOWN], tmp_path / "lab.csv").thresholds) == ["Sickle"]

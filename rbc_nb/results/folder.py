@@ -79,8 +79,9 @@ class Ledger:
         write_text("".join(f"\n{json.dumps(file)}" for files in self.lines.values() for file in files), self.path)
 
     def remove_all_but(self, names: Collection[str], group: str) -> list[str]:
-        """Remove the other files of a group, and forget them. Return their names."""
-        stale = [name for name, files in self.lines.items() if name not in names and group in {f.group for f in files}]
+        """Remove the other files of a group. Forget them, and any that the user removed. Return their names."""
+        others = ((name, {file.group for file in files}) for name, files in self.lines.items() if name not in names)
+        stale = [name for name, groups in others if group in groups or not (self.folder / name).exists()]
         for name in stale:
             if self.is_ours(name):
                 (self.folder / name).unlink()

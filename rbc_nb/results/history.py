@@ -114,13 +114,13 @@ def follow(
     for place in gone:
         entries[place] = history[place]._replace(state=MISSING if by_hand else DELETED)
     own = []
-    for row, place in zip(rows, places, strict=True):
-        key, origin = _row_key(row), None if place is None else history[place]
+    for row, found in zip(rows, places, strict=True):
+        key, origin = _row_key(row), None if found is None else history[found]
         if by_hand and not (origin := origin or copied.get(key)) and key[:3] in changed:
             origin = entries[changed[key[:3]]] = history[changed[key[:3]]]._replace(state=DELETED)
         own.append(Entry(*key, name_hash(row.image), (origin and origin.picture) or picture_now(row)))
-        if place is None:
+        if found is None:
             entries.append(own[-1])
         else:
-            entries[place] = own[-1]
+            entries[found] = own[-1]
     return _without_repeats(entries), own

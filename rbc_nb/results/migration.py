@@ -10,7 +10,7 @@ import io
 import json
 import shutil
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -73,6 +73,9 @@ def _upgrade_database(folder: OutputFolder, classes: Sequence[str]) -> None:
     path, draft = folder.path / DATABASE, folder.drafts / "state.db"
     with open_database(path) as opened:
         old = opened.connection
+        old.execute(
+            "PRAGMA locking_mode = EXCLUSIVE"
+        )  # on a shared drive, its write-ahead log can be read no other way
         if not old.execute("SELECT 1 FROM sqlite_master WHERE name = 'written'").fetchall():
             return
         folder.ledger.enter(_written(old, folder.path))
@@ -94,33 +97,26 @@ def _limit(text: str) -> dict[str, Any]:
     return {"percent": float(percent), "above": word == "above"}
 
 
-def _bind_corrections(folder: Path, run: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
-    """Start the history, and return what run.json is to say of the corrections."""
-    content, corrections = read_content(folder / CORRECTIONS), run["corrections"] | {"missing": []}
-    paths = {image: listed.path for image, listed in listing.items()}
+def _bind_corrections(folder: Path, listing: Listing) -> None:
+    """Start the history of corrections."""
+    known = known_names(folder, {image: listed.path for image, listed in listing.items()}, [], crops=True)
     pictures = {image: listed.checksum for image, listed in listing.items() if not listed.error}
     with suppress(InputError):  # a slip in the file is reported when the results are read
-        known = known_names(folder, paths, run["classes"], run["settings"]["crops"])
-        if rows := read_corrections(content, folder / CORRECTIONS, known):
+        if rows := read_corrections(read_content(folder / CORRECTIONS), folder / CORRECTIONS, known):
             write_history(follow([], rows, lambda row: pictures.get(row.image, ""), by_hand=True)[0], folder)
-    is_current = corrections["checksum"] == hashlib.sha256(content).hexdigest()
-    return corrections | {"checksum": corrections_checksum(folder, content) if is_current else ""}
 
 
-def _upgrade_run(folder: OutputFolder, run: dict[str, Any], pictures: Mapping[str, list[str]]) -> None:
-    listing = {
-        image: Listed(sample, without_paths(error, path), content, key, path, names=key)
-        for image, (sample, error, content, key, path) in pictures.items()
-    }
+def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) -> None:
     for limits in run["grading"]["thresholds"].values():
         limits.update({grade: _limit(text) for grade, text in limits.items()})
-    run["corrections"] = _bind_corrections(folder.path, run, listing)
+    is_current = run["corrections"]["checksum"] == hashlib.sha256(read_content(folder.path / CORRECTIONS)).hexdigest()
+    run["corrections"] |= {"checksum": corrections_checksum(folder.path) if is_current else "", "missing": []}
     run |= {"format": FORMAT, "listing": write_listing(listing, folder.path)}
     folder.ledger.enter([Written(RUN, checksum(folder.path / RUN), folder.group)])
     folder.stage(RUN, [json.dumps(run, indent=2).encode(), b"\n"])
     folder.move_in()
 
-
+# %% ../../nbs/4_results/16_migration.ipynb #cell-9
 def upgrade(path: Path) -> None:
     """Bring a folder of results or of exports to the present format, if an earlier release wrote it."""
     state = path / STATE
@@ -133,12 +129,18 @@ def upgrade(path: Path) -> None:
             _upgrade_database(folder, run.get("classes", []))
         if seen.get("format") != FORMAT:
             note_seen(path, seen.get("images", []), seen.get("classes", []), {})
-        if run.get("format") == 1 and (pictures := read_record(state / "pictures.json")):
-            _upgrade_run(folder, run, pictures)
+        listing = {
+            image: Listed(sample, without_paths(error, place), content, key, place, names=key)
+            for image, (sample, error, content, key, place) in read_record(state / "pictures.json").items()
+        }
+        if listing and run.get("format") != FORMAT:
+            _bind_corrections(path, listing)
+            if run:
+                _upgrade_run(folder, run, listing)
         for leftover in (*state.glob("export-*.json"), state / "draft", state / "erased.json", state / "pictures.json"):
             leftover.unlink(missing_ok=True)
 
-# %% ../../nbs/4_results/16_migration.ipynb #cell-11
+# %% ../../nbs/4_results/16_migration.ipynb #cell-12
 @cache
 def _upgraded_copy(path: Path, run_checksum: str) -> TemporaryDirectory:
     copy = TemporaryDirectory(prefix="rbc-")

@@ -4,6 +4,7 @@
 __all__ = ['SUMMARIES', 'read_run', 'is_behind', 'ResultsStore', 'stage_mask', 'publish', 'open_store', 'originals']
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-2
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -117,6 +118,12 @@ def stage_mask(
         folder.stage(name, [erase_cells(mask(), erased) if erased else mask()], recipe)
 
 
+def _stage_beside(folder: OutputFolder, name: str, content: bytes) -> None:
+    """Draft a file of the report, unless the folder has it already."""
+    if not folder.keep(name, recipe := hashlib.sha256(content).hexdigest()):
+        folder.stage(name, [content], recipe)
+
+
 def _cell_lines(stored: ResultsStore) -> Iterator[str]:
     yield ",".join(["image", *COLUMNS]) + "\n"
     for frame in stored.cell_frames(stored.listing):
@@ -130,7 +137,7 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
         _cell_lines(stored),
         csv_file(report.images, compact=True),
         csv_file(report.samples, compact=True),
-        report.page(lambda name, content: folder.stage(name, [content])),
+        report.page(partial(_stage_beside, folder)),
     )
     for name, pieces in zip(SUMMARIES[:-1], contents, strict=True):
         folder.stage(name, (piece.encode() for piece in pieces))

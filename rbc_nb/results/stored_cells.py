@@ -194,8 +194,11 @@ class EditableCells(CorrectedCells):
             if read_content(self.folder / CORRECTIONS) != basis:
                 raise InputError(f"Not saved: {CORRECTIONS} has just been changed by someone else. Try again.")
             save_corrections(content, self.folder)
-            write_history(follow(history, rows, self._picture_now, by_hand=False)[0], self.home)
-        self._forget_sheet()
+            history, own = follow(history, rows, self._picture_now, by_hand=False)
+            write_history(history, self.home)
+            self._forget_sheet()
+            self.content, checksum = content, corrections_checksum(self.home, content)
+            self.sheet = _Sheet(dict(zip(rows, own, strict=True)), history, checksum)
 
     def _entries_here(self) -> list[tuple[str, Entry]]:
         """The entries that were made on pictures of this run, each with its picture's name."""

@@ -7,7 +7,7 @@ __all__ = ['Recall', 'traits_of', 'image_table', 'is_implausible', 'sample_table
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -24,6 +24,7 @@ from .shares import interval
 # %% ../../nbs/4_results/03_tables.ipynb #cell-5
 Recall = Callable[[str, str], Any]  # as `ResultsStore.recall`: a picture's table of "cells", or part of its `Findings`
 _TALLIES = {"counted": "cells", "border": "cells_border", "overlap": "cells_overlap", NOT_A_CELL: "cells_removed"}
+_SICKLE_UNCOUNTED = "sickle_uncounted"  # sickle cells that a person named, and that are in no percentage
 
 
 @cache
@@ -49,6 +50,8 @@ def _count(cells: np.ndarray, classes: Sequence[str], sized: bool) -> dict[str, 
             if corrected:
                 figures["cells_corrected"] += number
                 figures[f"corrected_{morphology}"] += number
+        elif corrected and status != NOT_A_CELL and match_class(morphology, ["sickle"]):
+            figures[_SICKLE_UNCOUNTED] += number
     if sized and (diameters := cells["diameter_um"][cells["status"] == "counted"].tolist()):
         mean = math.fsum(diameters) / len(diameters)
         spread = math.dist(diameters, [mean] * len(diameters)) / len(diameters) ** 0.5
@@ -65,14 +68,15 @@ def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], 
     names = list(dict.fromkeys([*classes, *TRAITS]))
     counts, corrected = [f"count_{name}" for name in names], [f"corrected_{name}" for name in classes]
     unassessed = [] if settings.pixel_size else [f"count_{name}" for name in SIZES if name not in classes]
-    columns = ["cells", *_OTHER_COUNTS, *_MEASURES, *counts, *corrected]
+    columns = ["cells", *_OTHER_COUNTS, *_MEASURES, *counts, *corrected, _SICKLE_UNCOUNTED]
     blank = dict.fromkeys(columns, 0) | dict.fromkeys([*_MEASURES, *unassessed])
     rows, verdicts, figures_of = np.empty((len(pictures), len(columns))), [], itemgetter(*columns)
     for row, image in zip(rows, pictures.image.tolist(), strict=True):
         facts, cells = json.loads(recall(image, "facts") or "{}"), recall(image, "cells")
         row[:] = figures_of(blank | facts | _count(cells, classes, bool(settings.pixel_size)) if facts else blank)
         verdicts.append(facts.get("verdict", "unreadable"))
-    whole = dict.fromkeys(["cells", *_OTHER_COUNTS, *corrected], int) | {"width": "Int64", "height": "Int64"}
+    whole = dict.fromkeys(["cells", *_OTHER_COUNTS, *corrected, _SICKLE_UNCOUNTED], int)
+    whole |= {"width": "Int64", "height": "Int64"}
     figures = pd.DataFrame(rows.round(4), columns=columns).astype(whole)
     first = pictures.groupby(["sample", "checksum"]).image.transform("first")
     faults = [np.array(verdicts) != "ok", figures.cells == 0, first != pictures.image]
@@ -95,12 +99,20 @@ def is_implausible(diameter: float) -> bool:
     return diameter < _PLAUSIBLE_UM[0] or diameter > _PLAUSIBLE_UM[1]
 
 
-def _sickle_name(row: Mapping[str, Any]) -> str:
+def _sickle_name(row: Iterable[str]) -> str:
     """How the model spells the class, which a lab's own may do in any case."""
     return match_class("sickle", [column.removeprefix("count_") for column in row if column.startswith("count_")]) or ""
 
 
+def _uncounted_sickle_cells(images: pd.DataFrame) -> np.ndarray:
+    """How many sickle cells a person named in each picture that its sample does not count."""
+    left_out = images.get(f"corrected_{_sickle_name(images)}", 0) * (images.quality != "ok")
+    return (images[_SICKLE_UNCOUNTED] + left_out).to_numpy()
+
+
 def _sickle_finding(row: Mapping[str, Any], rules: Rules) -> str:
+    if row[_SICKLE_UNCOUNTED]:
+        return "present"
     if not (name := _sickle_name(row)):
         return ""
     if not row[f"corrected_{name}"] and rules.doubtful(name, row[f"count_{name}"], row["cells"]):
@@ -109,10 +121,13 @@ def _sickle_finding(row: Mapping[str, Any], rules: Rules) -> str:
 
 
 def _note(row: Mapping[str, Any], grades: Mapping[str, Grade], rules: Rules, settings: RunSettings) -> str:
+    seen = f"Sickle cells present: a person named {row[_SICKLE_UNCOUNTED]:,} among the cells that are not counted."
     if not row["images"]:
-        return f"Not assessed: every picture was left out. A grade needs {LEAST_CELLS:,} counted cells."
+        note = f"Not assessed: every picture was left out. A grade needs {LEAST_CELLS:,} counted cells."
+        return f"{note} {seen}" if row[_SICKLE_UNCOUNTED] else note
     sickle_name = _sickle_name(row)
     sickle, diameter = f"{row.get(f'count_{sickle_name}', 0):,} of {count_of(row['cells'], 'cell')}", row["diameter_um"]
+    counted_sickle = row["sickle_cells"] == "present" and row.get(f"count_{sickle_name}")
     held = ", ".join(f"{name} {grade.held_back}" for name, grade in grades.items() if grade.held_back)
     classes = [column.removeprefix("count_") for column in row if column.startswith("count_")]
     own = [name for name in classes if not match_class(name, ("normal", "other", *TRAITS))]
@@ -130,9 +145,10 @@ def _note(row: Mapping[str, Any], grades: Mapping[str, Grade], rules: Rules, set
             row["cells_needed"],
             f"Not graded: that needs {LEAST_CELLS:,} counted cells, so {row['cells_needed']:,} more.",
         ),
-        (row["sickle_cells"] == "present", f"Sickle cells present: {sickle}."),
+        (row[_SICKLE_UNCOUNTED], seen),
+        (counted_sickle, f"{'Among the counted' if row[_SICKLE_UNCOUNTED] else 'Sickle cells present'}: {sickle}."),
         (
-            row["sickle_cells"] == "present" and sickle_name not in rules.false_calls,
+            counted_sickle and sickle_name not in rules.false_calls,
             "They may be false calls, of which the model states no rate. Check by eye.",
         ),
         (row["sickle_cells"] == "doubtful", f"Called sickle: {sickle}, which false calls could explain. Check by eye."),
@@ -194,10 +210,11 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
             *_OTHER_COUNTS,
             *(f"count_{name}" for name in names),
             *corrected,
+            _SICKLE_UNCOUNTED,
             "note",
         ),
     ]
-    rows = []
+    rows, uncounted = [], _uncounted_sickle_cells(images)
     for sample, members in images.groupby("sample", sort=False).indices.items():
         used = members[usable[members]]
         cells = int(sizes[used, 0].sum())
@@ -213,6 +230,7 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
             if name in hits and name not in barred
         }
         row |= {f"grade_{name}": grades.get(name, Grade("")).given for name in graded}
+        row[_SICKLE_UNCOUNTED] = int(uncounted[members].sum())
         row["sickle_cells"], row["cells_needed"] = _sickle_finding(row, rules), max(0, LEAST_CELLS - cells)
         row["held_back"] = ", ".join(name for name, grade in grades.items() if grade.held_back)
         row["note"] = _note(row, grades, rules, settings)
