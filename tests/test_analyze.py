@@ -28,7 +28,7 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.features import FEATURES
-from rbc_nb.results import report
+from rbc_nb.results import sample_page
 from rbc_nb.results.masks import encode_mask
 from rbc_nb.results.shares import interval
 
@@ -280,7 +280,7 @@ def test_names_stay_text(tmp_path, out):
     assert read(out / "samples.csv")["sample"].tolist() == ["007", names[1], "'=1+1.png", "NA"]
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "<img src=x" not in page and "&lt;img src=x" in page and "For research, not diagnosis" in page
-    assert set(re.findall(r'(?:src|href)="(.)', page)) == {"#"} and not (out / report.PACK_FOLDER).exists()
+    assert set(re.findall(r'(?:src|href)="([^:/]*)', page)) == {"data", sample_page.PAGE_FOLDER}
 
 
 def test_a_model_folder_brings_its_own_classes(tmp_path, out, examined):
@@ -316,22 +316,17 @@ def test_a_rerun_does_only_what_changed(smears, out, examined, monkeypatch):
     assert len(rerun(pixel_size=0.3)) == 3
 
 
-def test_the_files_beside_a_report_go_when_it_no_longer_needs_them(smears, out, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(report, "_PAGE_BYTES", 0)
-        assert any((analyze(smears, out, quiet=True).folder / report.PACK_FOLDER).iterdir())
-    assert not (analyze(smears, out, quiet=True).folder / report.PACK_FOLDER).exists()
-
-
 @pytest.mark.parametrize("inside", ["results", "p2", "."])
 def test_results_inside_the_input_are_passed_over(inside, smears, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "_PAGE_BYTES", 0)
+    monkeypatch.setattr(sample_page, "_PAGE_BYTES", 0)
     names = analyze(smears, smears / inside, quiet=True).images.image.tolist()
     for out in (smears / inside, tmp_path / "elsewhere"):
         assert analyze(smears, out, quiet=True).images.image.tolist() == names and len(names) == 4
 
 
-@pytest.mark.parametrize("name", ["samples.csv", "report.html", "masks/loose.png.tif"])
+@pytest.mark.parametrize(
+    "name", ["samples.csv", "report.html", "masks/loose.png.tif", sample_page.page_name("loose.png")]
+)
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_file_of_the_user_is_never_overwritten(name, has_run, smears, out):
     if has_run:

@@ -38,6 +38,7 @@ from ..results.masks import mask_name
 from ..results.migration import upgrade
 from ..results.records import FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
 from ..results.results_store import SUMMARIES, ResultsStore, open_store, publish, stage_mask
+from ..results.sample_page import page_name
 from ..results.schema import Findings, RunSettings, pack, unpack
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-5
@@ -139,7 +140,8 @@ def _check_corrections(path: Path, pictures: Mapping[str, Picture], classes: lis
 @contextmanager
 def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettings) -> Iterator[_Work]:
     masks = [mask_name(name) for name, listed in listing.items() if listed.key and not settings.crops]
-    with take_folder(path, [*SUMMARIES, *masks]) as folder:
+    pages = map(page_name, {listed.sample for listed in listing.values()})
+    with take_folder(path, [*SUMMARIES, *sorted(pages), *masks]) as folder:
         note_seen(path, listing, classes, read_record(path / SEEN))
         with open_database(path / DATABASE, write=True) as database:
             yield _Work(folder, database, listing, settings)

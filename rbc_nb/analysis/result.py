@@ -19,7 +19,7 @@ from ..results.apply_corrections import CORRECTIONS, FIELDS
 from ..results.folder import Unwritable
 from ..results.grading import LEAST_CELLS
 from ..results.masks import Mask
-from ..results.report import Report
+from ..results.report import Report, brief
 from ..results.results_store import ResultsStore, is_behind, open_store, read_run
 
 # %% ../../nbs/6_analysis/04_result.ipynb #cell-5
@@ -101,7 +101,7 @@ class _LiveResults:
     def _repr_html_(self) -> str:
         report = self._current()
         with self.stored() as stored:
-            return replace(report, recall=stored.recall).brief()
+            return brief(replace(report, recall=stored.recall))
 
 # %% ../../nbs/6_analysis/04_result.ipynb #cell-9
 class Analysis(_LiveResults):

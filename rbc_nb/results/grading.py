@@ -6,7 +6,7 @@ __all__ = ['ICSH', 'GRADES', 'Thresholds', 'LEAST_CELLS', 'Limit', 'read_thresho
 # %% ../../nbs/4_results/02_grading.ipynb #cell-2
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,6 +80,7 @@ class Rules:
     thresholds: Thresholds
     false_calls: Mapping[str, float]  # per cent of cells, by class
     source: str = "ICSH 2015"
+    misses: Mapping[str, float] = field(default_factory=dict)  # per cent of a class's cells, where it was measured
 
     def reached(self, name: str, percent: float) -> str:
         """The highest grade whose threshold a percentage meets."""
@@ -104,6 +105,7 @@ class Rules:
             "source": self.source,
             "thresholds": limits,
             "false_calls": self.false_calls,
+            "misses": self.misses,
             "least_cells": LEAST_CELLS,
         }
 
@@ -113,16 +115,22 @@ class Rules:
         thresholds = {
             name: {grade: Limit(**at) for grade, at in row.items()} for name, row in data["thresholds"].items()
         }
-        return cls(thresholds, data["false_calls"], data["source"])
+        return cls(thresholds, data["false_calls"], data["source"], data.get("misses", {}))
+
+
+def _rates(card: Mapping[str, Any], name: str) -> dict[str, float]:
+    rates = card.get(name, {})
+    if not isinstance(rates, dict) or not all(isinstance(x, int | float) and 0 <= x <= 100 for x in rates.values()):
+        raise InputError(f'The "{name}" of the model\'s card.json must give classes a percentage from 0 to 100.')
+    return rates
 
 
 def load_rules(card: Mapping[str, Any], known: Collection[str], thresholds: str | Path | None = None) -> Rules:
     """The rules for a classifier's `card`: with the ICSH's thresholds, or a lab's sheet of `known` classes."""
-    rates = card.get("false_calls", {})
-    if not isinstance(rates, dict) or not all(isinstance(x, int | float) and 0 <= x <= 100 for x in rates.values()):
-        raise InputError('The "false_calls" of the model\'s card.json must give classes a percentage from 0 to 100.')
+    false_calls, misses = _rates(card, "false_calls"), _rates(card, "misses")
     classes = card.get("classes", [])  # a lab's model may say "Sickle"
     known = list(dict.fromkeys(match_class(name, classes) or name for name in known))
     if thresholds is None:
-        return Rules({match_class(name, classes) or name: row for name, row in read_thresholds(ICSH).items()}, rates)
-    return Rules(read_thresholds(Path(thresholds).expanduser(), known), rates, Path(thresholds).name)
+        limits = {match_class(name, classes) or name: row for name, row in read_thresholds(ICSH).items()}
+        return Rules(limits, false_calls, misses=misses)
+    return Rules(read_thresholds(Path(thresholds).expanduser(), known), false_calls, Path(thresholds).name, misses)

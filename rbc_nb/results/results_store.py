@@ -4,7 +4,6 @@
 __all__ = ['SUMMARIES', 'read_run', 'is_behind', 'ResultsStore', 'stage_mask', 'publish', 'open_store', 'originals']
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-2
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -28,7 +27,7 @@ from .history import corrections_checksum
 from .masks import erase_cells, mask_name
 from .migration import upgraded
 from .records import RUN, Listed, finished_run, read_listing, remove_other_listings, write_listing
-from .report import Report
+from .report import Report, overview, stage_sample_pages
 from .schema import COLUMNS, MEASURED, RunSettings, batches, names_dtype, side_by_side
 from .stored_cells import EditableCells, replaced
 from .tables import image_table, sample_table
@@ -118,12 +117,6 @@ def stage_mask(
         folder.stage(name, [erase_cells(mask(), erased) if erased else mask()], recipe)
 
 
-def _stage_beside(folder: OutputFolder, name: str, content: bytes) -> None:
-    """Draft a file of the report, unless the folder has it already."""
-    if not folder.keep(name, recipe := hashlib.sha256(content).hexdigest()):
-        folder.stage(name, [content], recipe)
-
-
 def _cell_lines(stored: ResultsStore) -> Iterator[str]:
     yield ",".join(["image", *COLUMNS]) + "\n"
     for frame in stored.cell_frames(stored.listing):
@@ -137,8 +130,9 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
         _cell_lines(stored),
         csv_file(report.images, compact=True),
         csv_file(report.samples, compact=True),
-        report.page(partial(_stage_beside, folder)),
+        [overview(report)],
     )
+    stage_sample_pages(report, folder)
     for name, pieces in zip(SUMMARIES[:-1], contents, strict=True):
         folder.stage(name, (piece.encode() for piece in pieces))
     for image, listed in listing.items():

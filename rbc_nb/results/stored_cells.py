@@ -18,6 +18,7 @@ from ..data.sheets import name_hash
 from ..errors import InputError
 from rbc_nb.results.apply_corrections import (
     CORRECTIONS,
+    ON_ANOTHER_PICTURE,
     Correction,
     Known,
     Matched,
@@ -155,7 +156,7 @@ class CorrectedCells(FoundCells):
         def cell_of(row: Correction) -> int | str:
             listed = self.listing.get(row.image)
             if listed and not listed.error and listed.checksum != self.sheet.rows[row].picture:
-                return "it was made on another picture of this name"
+                return ON_ANOTHER_PICTURE
             return located[row.image, row.x, row.y]
 
         return match(self.sheet.rows, self.run["classes"], cell_of)

@@ -1,4 +1,4 @@
-// What the report and the review widget share. It goes in front of report.js and of review.js.
+// What the report and the review widget share. It goes in front of report.js, sample.js and review.js.
 "use strict";
 const TILE_CELLS = 1.9;
 
@@ -22,6 +22,7 @@ function box(outline) {
   return { x: middle(xs), y: middle(ys), top: { x: xs[ys.indexOf(Math.min(...ys))], y: Math.min(...ys) } };
 }
 
+const pixelsApart = (one, other) => Math.hypot(one.clientX - other.clientX, one.clientY - other.clientY);
 const number = value => value.toLocaleString("en");
 const pictureName = (name, quality) => quality === "ok" ? name : `${name} (left out: ${quality})`;
 const drawPicture = (href, { width, height }) => draw("image", { href, width, height, preserveAspectRatio: "none" });
@@ -40,19 +41,22 @@ class Zoomable {
       event.preventDefault();
       this.zoomBy(Math.exp(-Math.max(-40, Math.min(40, event.deltaY)) / 100), this.under(event));
     };
+    const pointers = new Map(); // where each finger or the mouse last was
+    let pressed;
     svg.onpointerdown = down => {
       if (down.button || !this.view) return;
-      const held = this.under(down), { target } = down;
-      let dragged = false;
+      pointers.set(down.pointerId, down);
+      pressed = pointers.size === 1 ? { down, target: down.target } : null;
       svg.setPointerCapture(down.pointerId);
-      svg.onpointermove = move => {
-        const { x, y } = this.under(move);
-        dragged ||= Math.hypot(move.clientX - down.clientX, move.clientY - down.clientY) > 4;
-        if (dragged) this.look(this.view.x + held.x - x, this.view.y + held.y - y, this.view.zoom);
-      };
-      svg.onpointerup = () => dragged || clicked(target);
     };
-    svg.onlostpointercapture = () => svg.onpointermove = svg.onpointerup = null;
+    svg.onpointermove = move => {
+      if (!pointers.has(move.pointerId) || (pressed && pixelsApart(move, pressed.down) <= 4)) return;
+      pressed = null;
+      this.drag(pointers.get(move.pointerId), move, [...pointers.values()].find(other => other.pointerId !== move.pointerId));
+      pointers.set(move.pointerId, move);
+    };
+    svg.onpointerup = up => void (pointers.delete(up.pointerId) && pressed && clicked(pressed.target));
+    svg.onpointercancel = svg.onlostpointercapture = ({ pointerId }) => void pointers.delete(pointerId);
     this.zooms = { in: () => this.zoomBy(1.6), out: () => this.zoomBy(1 / 1.6), fit: () => this.zoomBy(0) };
   }
 
@@ -60,11 +64,19 @@ class Zoomable {
     return new DOMPoint(event.clientX, event.clientY).matrixTransform(this.svg.getScreenCTM().inverse());
   }
 
+  // One pointer moves the picture. With an `other` on it, the two zoom.
+  drag(from, to, other) {
+    if (other) return this.zoomBy(pixelsApart(to, other) / (pixelsApart(from, other) || 1), this.under(other));
+    const [before, after] = [this.under(from), this.under(to)];
+    this.look(this.view.x + before.x - after.x, this.view.y + before.y - after.y, this.view.zoom);
+  }
+
   // Show a part of a picture, as near to (x, y) as its edges allow.
   frame({ width, height }, { x, y, zoom, across, down }) {
     const within = (middle, part, whole) => part >= whole ? whole / 2 : Math.max(part / 2, Math.min(whole - part / 2, middle));
     this.view = { x: within(x, across, width), y: within(y, down, height), zoom, across };
     this.svg.setAttribute("viewBox", [this.view.x - across / 2, this.view.y - down / 2, across, down].join(" "));
+    this.svg.style.touchAction = zoom > 1 ? "none" : "pan-y"; // a finger scrolls the page only while the picture is whole
   }
 
   zoomBy(factor, fixed = this.view) {

@@ -1,242 +1,85 @@
-// The galleries and viewers of report.html. A sample is built when it is opened.
-const { marks, classes, traits, folder, firstBeside } = JSON.parse(document.getElementById("setup").textContent);
-const EXAMPLES = 6, PAGE = 60, TILE_PIXELS = 96, PACKS_KEPT = 200;
+// The overview: its search, filters and order. The rows come in natural order, and `figures` has an entry for each.
+const [form, find, chosenClass, grade, least, shown, table] = ["filters", "find", "class", "grade", "least", "shown", "samples"].map(byId);
+const NOT_ASSESSED = "not assessed", PLAIN = { ø: "o", ł: "l", đ: "d", ð: "d", ı: "i", ß: "ss", æ: "ae", œ: "oe", ς: "σ" };
 
-// Sketches. A pack is in the page, or is a script beside it that calls deliverPack. One that is missing is null.
-const packs = new Map(), awaited = new Map();
+// What a search compares: no case, accents, spaces, dashes or apostrophes.
+const folded = text => text.normalize("NFKD").toLowerCase().replace(/[\p{M}\p{Cf}\p{Pd}\s_'’]/gu, "").replace(/./gu, letter => PLAIN[letter] ?? letter);
 
-function deliverPack(name, pack) {
-  awaited.get(name)?.(pack);
-  awaited.delete(name);
+const rows = [...table.tBodies[0].rows];
+const samples = JSON.parse(byId("figures").textContent).map(({ lines, ...figures }, place) => ({
+  ...figures, place, row: rows[place], name: rows[place].dataset.sample, folded: folded(rows[place].dataset.sample),
+  lines: lines.map(([percent, share, interval, grade]) => ({ percent, share, interval, grade })),
+}));
+const linesOf = sample => chosenClass.value ? [sample.lines[chosenClass.value]] : sample.lines;
+const rank = line => /^\d/.test(line.grade) ? parseInt(line.grade) : -1;
+
+// What each column is ordered by. A sample that has no such figure is null, and comes last either way.
+const ORDERS = {
+  name: sample => sample.place,
+  share: sample => linesOf(sample)[0].percent,
+  grade: sample => sample.lines.some(line => rank(line) >= 0) ? Math.max(...sample.lines.map(rank)) : null,
+  sickle: sample => ({ "none found": 0, doubtful: 1, present: 2 })[sample.sickle] ?? null,
+  diameter: sample => sample.diameter,
+  cells: sample => sample.cells,
+  pictures: sample => sample.pictures,
+};
+
+// The filters and the order are kept in the history, so that they are still there on the way back from a sample.
+const fields = [find, chosenClass, grade, least];
+let order = history.state?.order ?? { by: "name", sign: 1 };
+history.state?.values.forEach((value, place) => fields[place].value = value);
+
+function orderBy(by, sign = by === "name" ? 1 : -1) {
+  order = { by, sign };
+  update();
 }
 
-function readPack(name) {
-  const inPage = document.getElementById(`pack-${name}`);
-  if (inPage) return JSON.parse(inPage.textContent);
-  return new Promise(resolve => {
-    awaited.set(name, resolve);
-    const script = make("script", { src: `${folder}/${name}.js` });
-    script.onload = script.onerror = () => {
-      if (awaited.has(name)) document.getElementById("missing").hidden = false;
-      deliverPack(name, null);
-      script.remove();
-    };
-    document.head.append(script);
-  });
+function matches(sample, wanted) {
+  const fits = line => !grade.value || (grade.value === NOT_ASSESSED ? line.grade === NOT_ASSESSED : rank(line) >= parseInt(grade.value));
+  const enough = line => least.disabled || !least.value || (line.percent !== null && line.percent >= least.valueAsNumber);
+  return sample.folded.includes(wanted) && linesOf(sample).some(line => fits(line) && enough(line));
 }
 
-async function loadSketch({ sketch: [name, place] }) {
-  if (!packs.has(name)) {
-    if (packs.size >= PACKS_KEPT) packs.delete([...packs.keys()].find(kept => !awaited.has(kept)));
-    packs.set(name, readPack(name));
-  }
-  const pack = await packs.get(name);
-  return pack && { url: `data:image/jpeg;base64,${pack[place][0]}`, outlines: pack[place][1] };
+function showClass({ row, lines }) {
+  const { percent, share, interval, grade } = lines[chosenClass.value];
+  const look = grade.endsWith("*") ? "held" : `g${grade[0]}`;
+  const given = /^\d/.test(grade) ? make("b", { className: `grade ${look}` }, grade) : make("span", { className: "quiet" }, grade);
+  const parts = percent === null ? [NOT_ASSESSED] : [make("b", {}, `${share}%`), " ", given, make("small", {}, interval)];
+  row.cells[1].replaceChildren(...parts);
+  row.cells[1].dataset.label = chosenClass.selectedOptions[0].text;
 }
 
-// Cells. One is a field and an index into its arrays.
-const isCounted = (field, index) => field.kinds[index] < classes.length;
-const isCorrected = (field, index) => field.corrected.includes(index);
-const label = name => name.replace("shape_", "shape: ");
-const ofKind = kind => (field, index) => field.kinds[index] === kind;
-const withTrait = place => (field, index) => field.traits[index] >> place & 1;
+function update() {
+  least.disabled = !chosenClass.value;
+  if (!chosenClass.value && order.by === "share") order = { by: "name", sign: 1 };
+  history.replaceState({ order, values: fields.map(({ value }) => value) }, "", location.href);
+  table.classList.toggle("by-class", !!chosenClass.value);
+  table.querySelector(".chosen-class button").textContent = chosenClass.selectedOptions[0]?.text;
+  for (const head of table.querySelectorAll("[data-order]")) {
+    head.ariaSort = head.dataset.order !== order.by ? null : order.sign > 0 ? "ascending" : "descending";
+  }
+  const wanted = folded(find.value), key = ORDERS[order.by];
+  const kept = samples.filter(sample => matches(sample, wanted)).map(sample => ({ sample, key: key(sample) }))
+    .sort((a, b) => (a.key === null) - (b.key === null) || order.sign * (a.key - b.key)).map(({ sample }) => sample);
+  if (chosenClass.value) kept.forEach(showClass);
+  table.tBodies[0].replaceChildren(...kept.map(({ row }) => row));
 
-function cellsOf(fields, test) {
-  const cells = [];
-  for (const field of fields) field.kinds.forEach((_, index) => test(field, index) && cells.push({ field, index }));
-  return cells;
+  const filtered = !!(wanted || grade.value) || kept.length < samples.length, names = new Set(kept.map(({ name }) => name));
+  for (const section of document.querySelectorAll(".listed")) {
+    const entries = [...section.querySelectorAll("[data-sample]")];
+    for (const entry of entries) entry.hidden = filtered && !names.has(entry.dataset.sample);
+    section.hidden = entries.every(entry => entry.hidden);
+  }
+  shown.textContent = !filtered ? "" : kept.length ? `${number(kept.length)} of ${number(samples.length)} shown.` : "No sample matches.";
 }
 
-function describe(field, index) {
-  const [name] = marks[field.kinds[index]];
-  if (!isCounted(field, index)) return `Cell ${index + 1}: not counted, ${name}`;
-  const others = traits.filter((_, place) => withTrait(place)(field, index)).map(label);
-  return [`Cell ${index + 1}: ${name} (${isCorrected(field, index) ? "corrected" : `${field.sure[index]}% sure`})`, ...others].join(", ");
+for (const link of table.querySelectorAll("a")) link.href = beside(link.getAttribute("href"));
+byId("sandboxed").hidden = !(location.protocol.startsWith("http") && origin === "null");
+for (const head of table.querySelectorAll("[data-order]")) {
+  head.onclick = () => orderBy(head.dataset.order, head.dataset.order === order.by ? -order.sign : undefined);
 }
-
-// Galleries. All tiles of a field are cut from one decoding of its picture, at one scale so that sizes compare.
-async function paint(tiles) {
-  const byField = new Map();
-  for (const tile of tiles) byField.set(tile.field, [...byField.get(tile.field) ?? [], tile]);
-  for (const [field, ofField] of byField) {
-    const sketch = await loadSketch(field);
-    if (!sketch) continue;
-    const picture = make("img", { src: sketch.url });
-    await picture.decode();
-    const zoom = picture.naturalWidth / field.width, side = TILE_CELLS * field.diameter * zoom;
-    for (const { canvas, index } of ofField) {
-      const { x, y } = box(sketch.outlines[index]);
-      canvas.getContext("2d").drawImage(picture, x * zoom - side / 2, y * zoom - side / 2, side, side, 0, 0, TILE_PIXELS, TILE_PIXELS);
-    }
-  }
-}
-
-class Gallery {
-  constructor(row, fields, viewer) {
-    const name = row.dataset.class;
-    const test = classes.includes(name) ? ofKind(classes.indexOf(name)) : withTrait(traits.indexOf(name));
-    Object.assign(this, { row, viewer, cells: cellsOf(fields, test) });
-  }
-
-  addTiles(element, cells) {
-    return cells.map(({ field, index }) => {
-      const canvas = make("canvas", { width: TILE_PIXELS, height: TILE_PIXELS });
-      const title = `${field.name}\n${describe(field, index)}`;
-      element.append(make("button", { className: isCorrected(field, index) ? "tile corrected" : "tile", title, onclick: () => this.viewer.visit(field, index) }, canvas));
-      return { field, index, canvas };
-    });
-  }
-
-  // A few cells at even steps through the sample: a fair draw, not the best-looking.
-  addExamples() {
-    const { cells, row } = this, element = row.querySelector(".gallery"), count = Math.min(EXAMPLES, cells.length);
-    const chosen = Array.from({ length: count }, (_, step) => cells[Math.floor((step + 0.5) * cells.length / count)]);
-    const tiles = this.addTiles(element, chosen);
-    if (cells.length > count) element.append(make("button", { className: "link", onclick: event => this.toggle(event.target) }, "all"));
-    return tiles;
-  }
-
-  toggle(button) {
-    button.textContent = this.opened ? "all" : "close";
-    if (this.opened) {
-      this.opened.remove();
-      this.opened = null;
-      return;
-    }
-    const left = this.cells.slice().sort((a, b) => a.field.sure[a.index] - b.field.sure[b.index]);
-    const element = make("div", { className: "gallery all" }, make("span", { className: "quiet" }, "The least certain morphology first."));
-    const more = make("button", { className: "link" });
-    more.onclick = () => {
-      paint(this.addTiles(element, left.splice(0, PAGE)));
-      more.textContent = `${number(left.length)} more`;
-      if (left.length) element.append(more);
-      else more.remove();
-    };
-    more.onclick();
-    this.opened = make("tr", {}, make("td", { colSpan: 5 }, element));
-    this.row.after(this.opened);
-  }
-}
-
-// The viewer: one picture of a sample at a time, with zoom and a filter that stays from picture to picture.
-const FILTERS = [
-  { name: "all", test: () => true, plain: true },
-  ...marks.map(([name, colour, tag], kind) => ({ name, colour, tag, look: kind < classes.length ? "" : "uncounted", test: ofKind(kind) })),
-  ...traits.map((name, place) => ({ name: label(name), test: withTrait(place) })),
-  { name: "✓ corrected", test: isCorrected },
-  { name: "no outlines", test: () => false, plain: true },
-];
-
-class Viewer extends Zoomable {
-  constructor(fields) {
-    const element = document.getElementById("viewer").content.firstChild.cloneNode(true);
-    const [svg, select, legend, caption] = ["svg", "select", ".legend", ".caption"].map(part => element.querySelector(part));
-    super(svg);
-    Object.assign(this, { fields, element, select, legend, caption, filter: FILTERS[0] });
-    for (const { name, quality } of fields) select.add(new Option(pictureName(name, quality)));
-    select.onchange = () => this.show(fields[select.selectedIndex]);
-    const step = by => this.show(fields.at((select.selectedIndex + by) % fields.length));
-    const actions = { previous: () => step(-1), next: () => step(1), ...this.zooms };
-    for (const button of element.querySelectorAll("nav button")) button.onclick = actions[button.dataset.do];
-    svg.ondblclick = event => this.zoomBy(2, this.under(event));
-  }
-
-  look(x, y, zoom) {
-    const across = this.field.width / zoom, down = this.field.height / zoom;
-    this.frame(this.field, { x, y, zoom, across, down });
-    this.svg.style.fontSize = `${Math.max(across, down) / 55}px`;
-  }
-
-  mostZoom() {
-    return Math.max(4, this.field.width / (this.field.diameter || 100) / 2);
-  }
-
-  async show(field, chosen = null) {
-    this.select.selectedIndex = this.fields.indexOf(field);
-    const sketch = await loadSketch(field);
-    if (field !== this.fields[this.select.selectedIndex]) return; // another was chosen meanwhile
-    Object.assign(this, { field, sketch, chosen });
-    this.look(0, 0, 1);
-    if (sketch && chosen !== null) {
-      const { x, y } = box(sketch.outlines[chosen]);
-      this.look(x, y, Math.max(1, field.width / field.diameter / 8));
-    }
-    const counted = `${cellsOf([field], isCounted).length} of ${field.kinds.length} cells counted`;
-    const state = chosen !== null ? describe(field, chosen) : field.quality === "ok" ? counted : `Left out: ${field.quality}`;
-    this.caption.textContent = `${field.name}. ${state}.${sketch ? "" : ` Its picture is missing: it is in the folder ${folder}.`}`;
-    this.drawLegend();
-    this.drawCells();
-  }
-
-  async visit(field, index = null) {
-    await this.show(field, index);
-    this.element.scrollIntoView({ block: "nearest" });
-  }
-
-  drawLegend() {
-    const buttons = FILTERS.flatMap(filter => {
-      const count = cellsOf([this.field], filter.test).length;
-      if (!count && !filter.plain && filter !== this.filter) return [];
-      const button = make("button", { className: filter.plain ? "plain" : "", ariaPressed: filter === this.filter }, filter.plain ? filter.name : ` ${filter.name} ${count}`);
-      if (filter.colour) button.prepend(make("span", { className: `swatch ${filter.look}`, style: `border-color: ${filter.colour}` }, filter.tag));
-      button.onclick = () => {
-        this.filter = filter;
-        for (const other of buttons) other.ariaPressed = other === button;
-        this.drawCells();
-      };
-      return [button];
-    });
-    this.legend.replaceChildren(...buttons);
-  }
-
-  drawCells() {
-    const { field, sketch, filter, chosen } = this;
-    if (!sketch) return this.svg.replaceChildren();
-    const rims = draw("g", { class: filter.plain ? "" : "filtered", transform: "translate(.5 .5)" }), tags = draw("g", {});
-    for (const { index } of cellsOf([field], filter.test)) {
-      const [, stroke, tag] = marks[field.kinds[index]], outline = sketch.outlines[index], { top } = box(outline);
-      const look = !isCounted(field, index) ? "uncounted" : tag ? "tagged" : "", text = tag + (isCorrected(field, index) ? "✓" : "");
-      rims.append(draw("polygon", { points: outline.join(" "), stroke, class: look }, draw("title", {}, describe(field, index))));
-      if (text) tags.append(draw("text", top, text));
-    }
-    if (chosen !== null) tags.append(drawChosen(box(sketch.outlines[chosen]), field.diameter));
-    this.svg.replaceChildren(drawPicture(sketch.url, field), rims, tags);
-  }
-}
-
-// The page.
-const sections = [...document.querySelectorAll(".sample")], viewers = new Map();
-
-function open(section) {
-  section.open = true;
-  if (!viewers.has(section)) {
-    section.insertAdjacentHTML("beforeend", section.querySelector("noscript").textContent); // escaped when it was written
-    const fields = JSON.parse(section.querySelector("script").textContent), used = fields.filter(field => field.quality === "ok");
-    const viewer = fields.length ? new Viewer(fields) : null;
-    viewers.set(section, viewer);
-    if (!viewer) return null;
-    section.querySelector(".sides").append(viewer.element);
-    const tiles = [...section.querySelectorAll("[data-class]")].flatMap(row => new Gallery(row, used, viewer).addExamples());
-    Promise.all([viewer.show(used[0] ?? fields[0]), paint(tiles)]).then(() => section.classList.add("ready"));
-  }
-  return viewers.get(section);
-}
-
-for (const section of sections) {
-  section.addEventListener("toggle", () => section.open && open(section));
-  if (section.open) open(section);
-}
-for (const link of document.querySelectorAll("#samples a")) link.onclick = () => void open(document.querySelector(link.hash));
-for (const link of document.querySelectorAll("#left-out a")) {
-  link.onclick = event => {
-    event.preventDefault();
-    const [image, sample] = [...link.closest("tr").cells].map(cell => cell.textContent);
-    const section = sections.find(section => section.querySelector("summary b").textContent === sample), viewer = open(section);
-    viewer.visit(viewer.fields.find(field => field.name === image));
-  };
-}
-document.getElementById("find")?.addEventListener("input", ({ target }) => {
-  const wanted = target.value.toLowerCase();
-  for (const row of document.querySelectorAll("#samples tbody tr")) row.hidden = !row.cells[0].textContent.toLowerCase().includes(wanted);
-});
-firstBeside.forEach(name => loadSketch({ sketch: [name, 0] })); // tells at once if the folder was left behind
+form.oninput = ({ target }) => target === chosenClass && target.value ? orderBy("share") : update();
+form.onreset = () => void setTimeout(update);
+form.onsubmit = event => event.preventDefault();
+form.hidden = false;
+update();
