@@ -1,15 +1,21 @@
 """What users stored with an earlier release opens whole. `released/make.py` wrote the samples."""
 
+import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from test_lost_work import ELSEWHERE, hidden, run_read_only, visible
 
-from rbc_nb import analyze, export, load_model, name_crops, open_analysis, read_image, train
+from rbc_nb import InputError, analyze, export, load_model, name_crops, open_analysis, read_image, train
 from rbc_nb.analysis.export import FORMATS
+from rbc_nb.data.inputs import checksum
+from rbc_nb.results import migration
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -80,6 +86,88 @@ def test_a_rerun_keeps_their_corrections(stored, results):
     assert sorted(result.cells.query("corrected").morphology) == sorted(then.morphology)
     assert result.images.cells_removed.sum() == 1 and result.failed.empty
     assert (results / "corrections.csv").read_bytes() == (stored / "corrections.csv").read_bytes()
+
+
+@each("*/results/*")
+def test_opening_them_changes_no_table_mask_or_report(stored, results):
+    result, then = open_analysis(results), json.loads((stored / "run.json").read_text())
+    pd.testing.assert_frame_equal(
+        result.cells.drop(columns=["image", "hypochromic", "size"]),
+        pd.read_csv(stored / "cells.csv").drop(columns=["image", "hypochromic", "size"]),
+    )
+    assert visible(results) | {"run.json": b""} == visible(stored) | {"run.json": b""}
+    assert result.run["grading"]["false_calls"] == then["grading"]["false_calls"]
+    assert result.run["grading"]["thresholds"]["sickle"]["3+"] == {"percent": 2, "above": True}
+
+
+@each("*/results/*")
+def test_they_open_and_export_from_a_read_only_archive(stored, results, tmp_path):
+    script = (
+        "result = rbc_nb.open_analysis(folder)\n"
+        "print(len(result.cells), result.cells.corrected.sum(), rbc_nb.export(folder, 'coco', others[0]).cells.sum())"
+    )
+    cells = str(len(pd.read_csv(stored / "cells.csv")))
+    assert run_read_only(results, script, tmp_path / "coco").split() == [cells, "3", cells]
+
+
+@each("*/results/fields")
+def test_their_corrections_stay_with_their_pictures_and_no_name_stays_behind(stored, results):
+    pictures = pictures_of(stored, "fields")
+    result = analyze({"simulated-1/a.png": pictures["simulated-1/b.png"]}, results, quiet=True)
+    assert not result.cells.corrected.any() and (result.unused_corrections.reason == ELSEWHERE).sum() == 4
+    assert b"simulated 2" not in hidden(results) and [path.name for path in results.glob("masks/*/*")] == ["a.png.tif"]
+
+
+@each("*/results/*")
+def test_a_row_that_vanishes_from_them_is_offered_back(stored, results):
+    result = open_analysis(results)
+    (results / "corrections.csv").unlink()
+    assert len(result.restore_corrections()) == 4
+    assert_holds(results / "cells.csv", stored / "cells.csv")
+
+
+@pytest.mark.parametrize("step", ["note_seen", "_bind_corrections", "write_listing", "checksum"])
+@each("format-1/results/fields")
+def test_an_upgrade_that_is_cut_short_is_finished_by_the_next_reader(step, stored, results, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(migration, step, lambda *_: 1 / 0)
+        open_analysis(results)
+    with (results / "corrections.csv").open("a") as file:
+        file.write("\n")
+    assert open_analysis(results).cells.corrected.sum() == 3
+    assert_holds(results / "cells.csv", stored / "cells.csv")
+
+
+@each("format-1/results/fields")
+def test_what_a_killed_process_left_in_the_write_ahead_log_is_upgraded_too(stored, results, tmp_path):
+    with closing(sqlite3.connect(results / ".rbc/state.db", isolation_level=None)) as database:
+        database.execute("UPDATE findings SET cells = replace(cells, ',normal,', ',other,')")
+        killed = shutil.copytree(results, tmp_path / "killed")
+    assert (killed / ".rbc/state.db-wal").stat().st_size
+    assert "normal" not in set(open_analysis(killed).cells.query("not corrected").morphology)
+    assert not [*killed.glob(".rbc/state.db-*")]
+
+
+@pytest.mark.parametrize("lost", ["state.db", "pictures.json"])
+@each("format-1/results/fields")
+def test_a_lost_state_file_is_named(lost, stored, results):
+    (results / ".rbc" / lost).unlink()
+    with pytest.raises(InputError, match="has lost files"):
+        open_analysis(results)
+
+
+@each("format-1/results/fields")
+def test_an_export_of_format_1_is_replaced(stored, results, tmp_path):
+    (out := tmp_path / "out").joinpath(".rbc").mkdir(parents=True)
+    files = {"qupath": "Jane Roe.geojson", "coco": "coco.json"}
+    with closing(sqlite3.connect(out / ".rbc/state.db", isolation_level=None)) as database:
+        database.execute("CREATE TABLE written (checksum TEXT, name TEXT)")
+        for format, name in files.items():
+            (out / name).write_text(format)
+            (out / f".rbc/export-{format}.json").write_text(json.dumps([name]))
+            database.execute("INSERT INTO written VALUES (?, ?)", [checksum(out / name), name])
+    written = export(results, "qupath", out)
+    assert set(visible(out)) == {*written.file, "coco.json"} and b"Jane" not in hidden(out)
 
 
 @each("*/results/fields")

@@ -137,8 +137,9 @@ def upgrade(path: Path) -> None:
             _bind_corrections(path, listing)
             if run:
                 _upgrade_run(folder, run, listing)
-        for leftover in (*state.glob("export-*.json"), state / "draft", state / "erased.json", state / "pictures.json"):
-            leftover.unlink(missing_ok=True)
+        for pattern in ("export-*.json", "draft", "state.db-shm", "erased.json", "pictures.json"):
+            for leftover in state.glob(pattern):
+                leftover.unlink()
 
 # %% ../../nbs/4_results/16_migration.ipynb #cell-12
 @cache

@@ -94,7 +94,7 @@ def note_seen(folder: Path, images: Iterable[str], classes: Iterable[str], seen:
 
 def without_paths(error: str, *paths: str) -> str:
     """An error without absolute paths. The `paths` given are found even if they have spaces and no quotes."""
-    for path in paths:
-        if Path(path).is_absolute():
+    for path in (*paths, str(Path.home())):
+        if Path(path).is_absolute() and Path(path).name:
             error = error.replace(repr(path)[1:-1], "…").replace(path, "…")
     return _PATH.sub("…", error)
