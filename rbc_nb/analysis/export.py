@@ -6,7 +6,6 @@ __all__ = ['FORMATS', 'export']
 # %% ../../nbs/6_analysis/10_export.ipynb #cell-2
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -25,7 +24,7 @@ from ..data.images import background_colour, rescale
 from ..data.inputs import Source
 from ..data.tiles import BOX
 from ..errors import InputError
-from ..results.drawing import NOT_COUNTED, Mark, Sketch, marks, overlay
+from ..results.drawing import NOT_COUNTED, Sketch, marks, overlay
 from ..results.folder import take_folder
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set
 from ..results.masks import Mask
@@ -33,10 +32,39 @@ from ..results.migration import upgrade
 from ..results.results_store import ResultsStore, originals
 
 # %% ../../nbs/6_analysis/10_export.ipynb #cell-5
-_CROP_CELLS = 2  # a crop's width, in normal cells
-_READ_AHEAD = 50
+class _Exported:
+    """The pictures of some results that could be analysed, and their cells."""
+
+    def __init__(self, stored: ResultsStore, source: Source | None) -> None:
+        self.stored, self.classes, self.are_crops = stored, stored.run["classes"], stored.run["settings"]["crops"]
+        self.marks = dict(zip(self.classes, marks(self.classes), strict=False))
+        self.images = [name for name, listed in stored.listing.items() if not listed.error]
+        self.original = lru_cache(1)(originals(stored.listing, source))
+
+    def rows(self, image: str) -> list[dict[str, Any]]:
+        """A picture's rows of cells.csv, each with its `outline` in the report, through the centres of pixels."""
+        cells, outlines = self.stored.recall(image, "cells"), json.loads(self.stored.found(image, "outlines"))
+        rows = (dict(zip(cells.dtype.names, values, strict=True)) for values in cells.tolist())
+        return [row | {"outline": at} for row, at in zip(rows, outlines, strict=True) if row["status"] != NOT_A_CELL]
+
+    def count(self, image: str) -> int:
+        """How many `rows` a picture has."""
+        return int((self.stored.recall(image, "cells")["status"] != NOT_A_CELL).sum())
+
+    def shapes(self, image: str) -> Iterator[Shape]:
+        """A picture's cells with their polygons."""
+        mask = None if self.are_crops else Mask(self.stored.found(image, "mask"))
+        return (Shape(row, _polygon(row, mask), self.marks[row["morphology"]]) for row in self.rows(image))
 
 
+def _polygon(row: dict[str, Any], mask: Mask | None) -> np.ndarray:
+    if mask:
+        left, top, right, bottom = (row[name] for name in BOX)
+        return boundary(mask[top:bottom, left:right] == row["cell"], (left, top))
+    points = np.reshape(row["outline"], (-1, 2))
+    return points + 0.5 if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0])
+
+# %% ../../nbs/6_analysis/10_export.ipynb #cell-8
 class _File(NamedTuple):
     name: str
     image: str
@@ -44,132 +72,95 @@ class _File(NamedTuple):
     content: Callable[[], Iterable[bytes]]
 
 
-@dataclass(eq=False)
-class _Exporter:
-    stored: ResultsStore
-    source: Source | None
-
-    def __post_init__(self) -> None:
-        self.classes, self.crops = self.stored.run["classes"], self.stored.run["settings"]["crops"]
-        self.marks = dict(zip(self.classes, marks(self.classes), strict=False))
-        self.images = [name for name, listed in self.stored.listing.items() if not listed.error]
-        self.paths = safe_names(self.images)
-        self.original = lru_cache(1)(originals(self.stored.listing, self.source))
-        self._rows: dict[str, list[dict[str, Any]]] = {}
-
-    def rows(self, image: str) -> list[dict[str, Any]]:
-        """A picture's rows of cells.csv. Those of the next few are read along with them."""
-        if image not in self._rows:
-            self._rows = {name: [] for name in self.images[self.images.index(image) :][:_READ_AHEAD]}
-            for row in self.stored.cells(self._rows).to_dict("records"):
-                self._rows[row["image"]].append(row)
-        return self._rows[image]
-
-    def outlines(self, image: str) -> Iterator[tuple[np.void, list[int]]]:
-        """Each cell of a picture with its outline as the report draws it, through the centres of pixels."""
-        cells, outlines = (
-            self.stored.recall(image, "cells"),
-            json.loads(self.stored.found(image, "outlines")),
-        )
-        return ((cell, outline) for cell, outline in zip(cells, outlines, strict=True) if cell["status"] != NOT_A_CELL)
-
-    def count(self, image: str) -> int:
-        return int((self.stored.recall(image, "cells")["status"] != NOT_A_CELL).sum())
-
-    def shapes(self, image: str) -> Iterator[Shape]:
-        rows = self.rows(image)
-        if self.crops:
-            polygons = [np.reshape(outline, (-1, 2)) + 0.5 for _, outline in self.outlines(image)]
-            polygons = [
-                points if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0] - 0.5) for points in polygons
-            ]
-        else:
-            mask, boxes = Mask(self.stored.found(image, "mask")), ([row[name] for name in BOX] for row in rows)
-            polygons = [
-                boundary(mask[top:bottom, left:right] == row["cell"], (left, top))
-                for row, (left, top, right, bottom) in zip(rows, boxes, strict=True)
-            ]
-        return (Shape(row, points, self.marks[row["morphology"]]) for row, points in zip(rows, polygons, strict=True))
-
-    def _each(self, suffix: str, make: Callable[[str], bytes]) -> Iterator[_File]:
-        for image in self.images:
-            yield _File(self.paths[image] + suffix, image, self.count(image), partial(map, make, [image]))
-
-    def qupath(self) -> Iterator[_File]:
-        return self._each(".geojson", lambda image: geojson(self.shapes(image)))
-
-    def imagej(self) -> Iterator[_File]:
-        files = self._each(".zip", lambda image: roi_set(self.shapes(image)))
-        return (file for file in files if file.cells)  # ImageJ refuses an empty set
-
-    def _coco(self) -> Iterator[bytes]:
-        sizes = ({side: facts[side] for side in ("width", "height")} for facts in map(self.stored.facts, self.images))
-        head = {
-            "info": {"description": f"Red cells as named by rbc_nb {__version__}. For research, not diagnosis."},
-            "categories": [
-                {"id": at, "name": name, "supercategory": "red cell"} for at, name in enumerate(self.classes, 1)
-            ],
-            "images": [{"id": at, "file_name": name, **size} for at, name, size in zip(count(1), self.images, sizes)],
-        }
-        yield f'{json.dumps(head)[:-1]}, "annotations": ['.encode()
-        shapes = ((at, shape) for at, image in enumerate(self.images, 1) for shape in self.shapes(image))
-        for number, (at, shape) in enumerate(shapes, 1):
-            annotation = {"id": number, "image_id": at, **coco_annotation(shape, self.classes)}
-            yield f"{',' * (number > 1)}\n{json.dumps(annotation, separators=(',', ':'))}".encode()
-        yield b"]}\n"
-
-    def coco(self) -> Iterator[_File]:
-        yield _File("coco.json", "", sum(map(self.count, self.images)), self._coco)
-
-    def _mark(self, cell: np.void) -> Mark:
-        mark = self.marks[cell["morphology"]] if cell["status"] == "counted" else NOT_COUNTED[cell["status"]]
-        return mark._replace(tag=mark.tag + "*" * bool(cell["corrected"]))
-
-    def _overlay(self, image: str) -> bytes:
-        picture, cells = self.original(image), list(self.outlines(image))
-        drawing = Sketch(bytes(imagecodecs.jpeg8_encode(picture, 100)), [outline for _, outline in cells])
-        return overlay(drawing, picture.shape[1], [self._mark(cell) for cell, _ in cells], longest=max(picture.shape))
-
-    def overlays(self) -> Iterator[_File]:
-        return self._each(".jpg", self._overlay)
-
-    def _crop(self, image: str, x: int, y: int, side: int, usual: int) -> Iterator[bytes]:
-        crop = self.original(image)
-        if not self.crops:
-            left, top = x - side // 2, y - side // 2
-            part = crop[max(top, 0) : top + side, max(left, 0) : left + side]
-            crop = np.full((side, side, 3), background_colour(part), np.uint8)
-            crop[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
-            if abs(side / usual - 1) > 0.05:  # crops must share a scale
-                crop = rescale(crop, (usual, usual))
-        yield bytes(imagecodecs.png_encode(crop, level=1))
-
-    def cut(self) -> Iterator[_File]:
-        facts = {image: self.stored.facts(image) for image in self.images}
-        cells = self.stored.cells([image for image in self.images if facts[image]["verdict"] == "ok"])
-        sample_of = {image: f"sample-{self.stored.listing[image].sample}" for image in self.images}
-        classes, samples, stems = (
-            safe_names(names, flat=True) for names in (self.classes, dict.fromkeys(sample_of.values()), self.images)
-        )
-        sides = {image: round(_CROP_CELLS * facts[image]["diameter"]) for image in cells.image.unique()}
-        usual = median_low(sides.values() or [0])
-        for row in cells[cells.status == "counted"][["image", "cell", "morphology", *BOX]].itertuples():
-            centre = (row.x_min + row.x_max) // 2, (row.y_min + row.y_max) // 2
-            content = partial(self._crop, row.image, *centre, sides[row.image], usual)
-            folder = f"{classes[row.morphology]}/{samples[sample_of[row.image]]}"
-            yield _File(f"{folder}/{stems[row.image]}-{row.cell}.png", row.image, 1, content)
+def _for_each_picture(results: _Exported, suffix: str, make: Callable[[str], bytes]) -> Iterator[_File]:
+    for image, path in safe_names(results.images).items():
+        yield _File(path + suffix, image, results.count(image), partial(map, make, [image]))
 
 
+def _plan_qupath(results: _Exported) -> Iterator[_File]:
+    return _for_each_picture(results, ".geojson", lambda image: geojson(results.shapes(image)))
+
+
+def _plan_imagej(results: _Exported) -> Iterator[_File]:
+    files = _for_each_picture(results, ".zip", lambda image: roi_set(results.shapes(image)))
+    return (file for file in files if file.cells)  # ImageJ refuses an empty set
+
+
+def _overlay(results: _Exported, image: str) -> bytes:
+    picture, rows = results.original(image), results.rows(image)
+    drawing = Sketch(bytes(imagecodecs.jpeg8_encode(picture, 100)), [row["outline"] for row in rows])
+    plain = (NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in rows)
+    starred = [mark._replace(tag=mark.tag + "*" * row["corrected"]) for mark, row in zip(plain, rows, strict=True)]
+    return overlay(drawing, picture.shape[1], starred, longest=max(picture.shape))
+
+
+def _plan_overlays(results: _Exported) -> Iterator[_File]:
+    return _for_each_picture(results, ".jpg", partial(_overlay, results))
+
+# %% ../../nbs/6_analysis/10_export.ipynb #cell-11
+def _coco(results: _Exported) -> Iterator[bytes]:
+    images, classes = results.images, results.classes
+    sizes = ({side: facts[side] for side in ("width", "height")} for facts in map(results.stored.facts, images))
+    head = {
+        "info": {"description": f"Red cells as named by rbc_nb {__version__}. For research, not diagnosis."},
+        "categories": [{"id": at, "name": name, "supercategory": "red cell"} for at, name in enumerate(classes, 1)],
+        "images": [{"id": at, "file_name": name, **size} for at, name, size in zip(count(1), images, sizes)],
+    }
+    yield f'{json.dumps(head)[:-1]}, "annotations": ['.encode()
+    shapes = ((at, shape) for at, image in enumerate(images, 1) for shape in results.shapes(image))
+    for number, (at, shape) in enumerate(shapes, 1):
+        annotation = {"id": number, "image_id": at, **coco_annotation(shape, classes)}
+        yield f"{',' * (number > 1)}\n{json.dumps(annotation, separators=(',', ':'))}".encode()
+    yield b"]}\n"
+
+
+def _plan_coco(results: _Exported) -> Iterator[_File]:
+    yield _File("coco.json", "", sum(map(results.count, results.images)), partial(_coco, results))
+
+# %% ../../nbs/6_analysis/10_export.ipynb #cell-14
+_CROP_CELLS = 2  # a crop's width, in normal cells
+
+
+def _crop(results: _Exported, image: str, x: int, y: int, side: int, usual: int) -> Iterator[bytes]:
+    crop = results.original(image)
+    if not results.are_crops:
+        left, top = x - side // 2, y - side // 2
+        part = crop[max(top, 0) : top + side, max(left, 0) : left + side]
+        crop = np.full((side, side, 3), background_colour(part), np.uint8)
+        crop[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
+        if abs(side / usual - 1) > 0.05:  # crops must share a scale
+            crop = rescale(crop, (usual, usual))
+    yield bytes(imagecodecs.png_encode(crop, level=1))
+
+
+def _plan_crops(results: _Exported) -> Iterator[_File]:
+    stored, images = results.stored, results.images
+    facts = {image: stored.facts(image) for image in images}
+    passed = [image for image in images if facts[image]["verdict"] == "ok"]
+    cells = stored.cells(passed, ["image", "cell", "status", "morphology", *BOX])
+    sample_of = {image: f"sample-{stored.listing[image].sample}" for image in images}
+    classes, samples, stems = (
+        safe_names(names, flat=True) for names in (results.classes, dict.fromkeys(sample_of.values()), images)
+    )
+    sides = {image: round(_CROP_CELLS * facts[image]["diameter"]) for image in cells.image.unique()}
+    usual = median_low(sides.values() or [0])
+    for row in cells[cells.status == "counted"].itertuples():
+        centre = (row.x_min + row.x_max) // 2, (row.y_min + row.y_max) // 2
+        content = partial(_crop, results, row.image, *centre, sides[row.image], usual)
+        folder = f"{classes[row.morphology]}/{samples[sample_of[row.image]]}"
+        yield _File(f"{folder}/{stems[row.image]}-{row.cell}.png", row.image, 1, content)
+
+# %% ../../nbs/6_analysis/10_export.ipynb #cell-17
 _PLANS = {
-    "qupath": _Exporter.qupath,
-    "imagej": _Exporter.imagej,
-    "coco": _Exporter.coco,
-    "overlays": _Exporter.overlays,
-    "crops": _Exporter.cut,
+    "qupath": _plan_qupath,
+    "imagej": _plan_imagej,
+    "coco": _plan_coco,
+    "overlays": _plan_overlays,
+    "crops": _plan_crops,
 }
 FORMATS = tuple(_PLANS)
 
-# %% ../../nbs/6_analysis/10_export.ipynb #cell-7
+
 def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | None) -> None:
     if (out / "run.json").exists():
         raise InputError(f"{out} holds results. Export to a folder of its own, such as {out / format}.")
@@ -183,7 +174,7 @@ def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | 
             f"{out} lies in the input, where the next run would analyse the {format}. Choose another --out."
         )
 
-
+# %% ../../nbs/6_analysis/10_export.ipynb #cell-18
 def export(
     results: str | Path | Analysis, format: str, out: str | Path, *, source: Source | None = None
 ) -> pd.DataFrame:
@@ -211,7 +202,7 @@ def export(
     path = Path(out).expanduser().absolute()
     with as_analysis(results).stored() as stored:
         _check_place(path, stored, format, source)
-        files = list(_PLANS[format](_Exporter(stored, source)))
+        files = list(_PLANS[format](_Exported(stored, source)))
         upgrade(path)
         with take_folder(path, [file.name for file in files], group=format) as folder:
             for file in files:

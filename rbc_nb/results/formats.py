@@ -66,7 +66,7 @@ def geojson(shapes: Iterable[Shape]) -> bytes:
     ]
     return json.dumps({"type": "FeatureCollection", "features": features}, separators=(",", ":")).encode()
 
-
+# %% ../../nbs/4_results/10_formats.ipynb #cell-9
 def roi_set(shapes: Iterable[Shape]) -> bytes:
     """A picture's cells as a zip file for ImageJ's ROI Manager."""
     file = io.BytesIO()

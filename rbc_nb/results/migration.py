@@ -119,9 +119,9 @@ def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) ->
 # %% ../../nbs/4_results/16_migration.ipynb #cell-9
 def upgrade(path: Path) -> None:
     """Bring a folder of results or of exports to the present format, if an earlier release wrote it."""
-    state = path / STATE
+    state, seen = path / STATE, read_record(path / SEEN)
     unrecorded = 1 if (path / DATABASE).exists() else FORMAT  # exports and unfinished runs had no such record
-    if read_record(path / SEEN).get("format", unrecorded) == FORMAT and not (state / "pictures.json").exists():
+    if seen.get("format", unrecorded) == FORMAT and not (state / "pictures.json").exists():
         return
     with take_folder(path) as folder:
         run, seen = finished_run(path), read_record(path / SEEN)

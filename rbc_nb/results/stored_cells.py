@@ -52,7 +52,7 @@ def replaced(folder: Path) -> InputError:
     """The error for results that another run has since replaced."""
     return InputError(f"{folder} no longer holds these results. Open it anew, or give each analysis its own folder.")
 
-
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-6
 @dataclass(eq=False)
 class FoundCells:
     """The pictures of a run, as the model left them."""
@@ -109,7 +109,7 @@ class FoundCells:
         paths = {name: listed.path for name, listed in self.listing.items()}
         return known_names(self.home, paths, self.run["classes"], self.run["settings"]["crops"])
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-8
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-9
 class _Sheet(NamedTuple):
     """corrections.csv as it was read."""
 
@@ -170,7 +170,7 @@ class CorrectedCells(FoundCells):
         cells = part == "cells" and self.corrections.applied.get(image)
         return apply_corrections(self.found(image, part), cells) if cells else self.found(image, part)
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-11
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-12
 class Missing(NamedTuple):
     """A correction that has vanished from corrections.csv."""
 
@@ -179,7 +179,7 @@ class Missing(NamedTuple):
     y: int
     morphology: str
 
-
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-13
 class EditableCells(CorrectedCells):
     """The pictures of a run, whose corrections can be changed."""
 
