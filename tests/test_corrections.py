@@ -2,6 +2,7 @@
 
 import io
 import json
+import multiprocessing
 import shutil
 import tracemalloc
 
@@ -20,9 +21,11 @@ from rbc_nb.errors import InputError
 from rbc_nb.finetune.reviewed import reviewed_cells
 from rbc_nb.results import results_store as stored
 from rbc_nb.results.corrections import edited
+from rbc_nb.results.folder import locked
+from rbc_nb.results.galleries import CORRECTED
 from rbc_nb.results.masks import Mask, encode_mask, erase_cells
 from rbc_nb.results.records import FORMAT
-from rbc_nb.results.review_session import CORRECTED, ReviewSession
+from rbc_nb.results.review_session import ReviewSession
 from rbc_nb.results.schema import COLUMNS
 
 HEADER = "image,x,y,morphology\n"
@@ -54,8 +57,7 @@ def cells(analysed):
 def session(analysed, out):
     session = ReviewSession(out, analysed.fingerprint)
     yield session
-    if session.updater.timer:
-        session.updater.timer.join()
+    session.updater.wait()
 
 
 def row(cell, morphology):
@@ -249,22 +251,22 @@ def test_a_change_keeps_the_rest_of_the_file(separator, encoding):
 
 
 def test_the_session_saves_each_change_and_takes_it_back(analysed, out, session):
-    kind, removed = int(np.argmax(session.tally()["counts"])), session.classes.index("not_a_cell")
+    kind, removed = int(np.argmax(session.tally()["counts"])), session.galleries.classes.index("not_a_cell")
     first, second, *_ = order = session.gallery(kind)
-    assert len(order) == analysed.samples[f"count_{session.classes[kind]}"].sum()
-    assert session.table.morphology_confidence[order].is_monotonic_increasing
-    for cell, given in ((first, 3), (first, kind), (second, removed)):
-        assert session.correct(cell, given)["given"] == given
+    assert len(order) == analysed.samples[f"count_{session.galleries.classes[kind]}"].sum()
+    assert session.galleries.cells.morphology_confidence[order].is_monotonic_increasing
+    for cell, given, seen in ((first, 3, None), (first, kind, 3), (second, removed, None)):
+        assert session.correct(cell, given, seen)["given"] == given
     assert len((out / "corrections.csv").read_text().splitlines()) == 3
     assert (
         session.gallery(kind) == [*order[2:], first]
         and ReviewSession(out, analysed.fingerprint).tally()["corrected"] == 2
     )
     assert sorted(session.gallery(CORRECTED)) == sorted([first, second]) and session.gallery(removed) == [second]
-    session.updater.timer.join()
+    session.updater.wait()
     assert len(pd.read_csv(out / "cells.csv")) == len(analysed.cells) - 1
     assert [session.undo()["given"] for _ in range(3)] == [None, 3, None] and session.undo() is None
-    session.updater.timer.join()
+    session.updater.wait()
     assert results(out) == results(analysed.folder) and (out / "corrections.csv").read_text() == HEADER
 
 
@@ -272,9 +274,9 @@ def test_the_session_can_correct_a_picture_of_any_name(tmp_path):
     names = [" a", "-1", 'b,"c";d', "e\u0301", "p/e\u0301", "007", "NA"]
     result = analyze(dict.fromkeys(names, field(0).image), tmp_path, quiet=True)
     session = ReviewSession(result.folder, result.fingerprint)
-    for cell in session.table.drop_duplicates("image").index:
+    for cell in session.galleries.cells.drop_duplicates("image").index:
         session.correct(cell, 3)
-    session.updater.timer.join()
+    session.updater.wait()
     assert result.cells.query("corrected").image.tolist() == names
 
 
@@ -282,11 +284,11 @@ def test_the_session_loses_nothing_that_is_typed_meanwhile(out, cells, session):
     path = out / "corrections.csv"
     session.correct(0, 3)
     session.correct(1, 3)
-    typed = path.read_text().replace(session.classes[3], "Target", 1).replace(",", ";") + row(
+    typed = path.read_text().replace(session.galleries.classes[3], "Target", 1).replace(",", ";") + row(
         cells[0], "other"
     ).replace(",", ";")
     path.write_text(typed)
-    assert session.undo()["given"] is None and session.undo()["given"] == session.classes.index("target")
+    assert session.undo()["given"] is None and session.undo()["given"] == session.galleries.classes.index("target")
     assert path.read_text().splitlines() == [typed.splitlines()[line] for line in (0, 1, 3)]
     path.write_text(typed + "a.png;1;1;sickel")
     with pytest.raises(InputError, match="row 5"):
@@ -294,13 +296,50 @@ def test_the_session_loses_nothing_that_is_typed_meanwhile(out, cells, session):
     assert path.read_text().endswith("sickel")
 
 
+def correct_cells(folder, fingerprint, cells, kind, start):
+    session = ReviewSession(folder, fingerprint)
+    start.wait()
+    for cell in cells:
+        session.correct(cell, kind)
+    session.updater.wait()
+    return [change.cell for change in session.changes]
+
+
+def test_of_two_processes_exactly_one_names_each_cell_and_no_row_is_lost(analysed, out):
+    context, cells = multiprocessing.get_context("spawn"), list(range(12))
+    with context.Manager() as manager, context.Pool(2) as pool:
+        start = manager.Barrier(2)
+        jobs = [(out, analysed.fingerprint, order, kind, start) for order, kind in ((cells, 3), (cells[::-1], 4))]
+        first, second = pool.starmap(correct_cells, jobs)
+    assert sorted(first + second) == cells
+    after = ReviewSession(out, analysed.fingerprint)
+    assert after.galleries.given_to(cells) == [3 if cell in first else 4 for cell in cells] and not after.vanished
+    assert len(pd.read_csv(out / "corrections.csv")) == pd.read_csv(out / "cells.csv").corrected.sum() == len(cells)
+
+
+def test_a_cell_is_saved_while_another_writer_has_the_tables(out, session):
+    with locked(out, "files"):
+        assert session.correct(0, 3)["given"] == 3
+
+
+def test_only_the_vanished_rows_that_were_seen_are_let_go(out, session):
+    session.correct(0, 3)
+    session.correct(1, 3)
+    lines = (path := out / "corrections.csv").read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:2]))
+    session.refresh([], 0)
+    seen = session.tally()["vanished"]
+    path.write_text(lines[0])
+    with pytest.raises(InputError, match="Look at it again"):
+        session.settle(False, seen)
+    assert (len(seen), len(session.tally()["vanished"])) == (1, 2)
+
+
 def test_an_edited_table_is_not_overwritten_but_the_correction_is_saved(out, session):
     (out / "samples.csv").write_text("mine")
-    errors = []
-    session.updater.done = errors.append
     session.correct(0, 3)
-    session.updater.timer.join()
-    assert "in the way" in errors[-1] and (out / "samples.csv").read_text() == "mine"
+    session.updater.wait()
+    assert "in the way" in session.tally()["failure"] and (out / "samples.csv").read_text() == "mine"
     (out / "samples.csv").unlink()
     assert open_analysis(out).cells.corrected.sum() == 1
 

@@ -3,82 +3,93 @@
 Run as a script, this draws the manual's picture of it: python tests/test_review.py docs/review.png
 """
 
-import json
 import os
-import re
-import subprocess
+import shutil
+import signal
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
+from browsers import CHROMIUM, chromium, jupyterlab_page
 from PIL import Image
 from playwright.sync_api import expect
-from test_report import CHROMIUM, chromium
 
-from rbc_nb.analysis.batch import analyze
+from rbc_nb import analyze
 from rbc_nb.data.microscope import Look
+from rbc_nb.data.patients import PIXEL_SIZE, write_patients
 from rbc_nb.data.simulate import simulate_field
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-SECONDS = 120
 ODD = "<img src=x onerror=alert(1)>"
-SERVER = [
-    *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--IdentityProvider.token=test"),
-    *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly", "--LabApp.expose_app_in_browser=True"),
-    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-]
-CELL = "import os\nfrom rbc_nb.analysis.review import review\nprint(f'kernel {os.getpid()}')\nreview('results')"
-
-
-def soon(condition):
-    """What `condition` returns, once that is true."""
-    deadline = time.monotonic() + SECONDS
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return value
+NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
 
 
 @contextmanager
 def jupyterlab(folder, **viewport):
-    """A page with a notebook that reviews `folder / "results"`. It may talk to nothing but its own server."""
+    """A page with an empty notebook in `folder`."""
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)], metadata=kernel), folder / "a.ipynb"
-    )
-    settings = folder / ".jupyter/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
-    settings.parent.mkdir(parents=True)
-    settings.write_text('{"fetchNews": "false", "checkForUpdates": false}')
-    homes = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = os.environ | dict.fromkeys(homes, str(folder / ".jupyter"))
-    command = [sys.executable, "-m", "jupyterlab", *SERVER]
-    with subprocess.Popen(command, cwd=folder, env=environment) as server, chromium() as browser:
-        try:
-            record = soon(lambda: "".join(path.read_text() for path in folder.glob(".jupyter/jpserver-*.json")))
-            address, faults = f"http://127.0.0.1:{json.loads(record)['port']}/", []
-            page = browser.new_page(viewport={"width": 1280, "height": 900} | viewport)
-            page.set_default_timeout(SECONDS * 1000)
-            page.route(re.compile(f"^(?!{re.escape(address)})"), lambda route: faults.append(route.abort()))
-            page.on("dialog", lambda dialog: faults.append(dialog.dismiss()))
-            page.goto(f"{address}doc/tree/a.ipynb?token=test")
-            yield page
-            assert not faults
-        finally:
-            server.terminate()
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), folder / "a.ipynb")
+    with chromium() as browser, jupyterlab_page(browser, folder, "a.ipynb", **viewport) as page:
+        yield page
 
 
-def run_cell(page):
-    """Run the notebook, and return the widget once it is at rest."""
-    panel = "window.jupyterapp?.shell.currentWidget"
-    page.wait_for_function(f"{panel}?.sessionContext?.session?.kernel?.connectionStatus == 'connected'")
-    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-    page.wait_for_selector(".rbc-review[aria-busy=false] .chosen")
-    return page.locator(".rbc-review")
+class Widget:
+    """One widget on the page, used as a person would."""
+
+    def __init__(self, page, folder, place):
+        self.page, self.path = page, folder / "corrections.csv"
+        self.root = page.locator(".rbc-review").nth(place)
+        self.part, self.refusal = self.root.locator, self.root.get_by_role("alert")
+        self.part(".chosen").wait_for(state="attached")
+        self.rest()
+
+    def rest(self):
+        expect(self.root).to_have_attribute("aria-busy", "false")
+
+    def click(self, role, name, **options):
+        self.root.get_by_role(role, name=name).click(**options)
+        self.rest()
+
+    def choose(self, place):
+        self.part(".tile").nth(place).click()
+        self.rest()
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+            self.rest()
+
+    def saved(self):
+        self.rest()
+        return pd.read_csv(self.path).morphology.tolist() if self.path.exists() else []
+
+
+def show_widgets(page, folder, count=1):
+    """Put some reviews of a results folder in the notebook's first cell, in place of what was there."""
+    code = "import os\nfrom rbc_nb import review\nprint(os.getpid())" + f"\ndisplay(review({str(folder)!r}))" * count
+    page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.connectionStatus == 'connected'")
+    page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+    page.evaluate(f"code => {NOTEBOOK}.content.widgets[0].model.sharedModel.setSource(code)", code)
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    return [Widget(page, folder, place) for place in range(count)]
+
+
+def kernel_id(page):
+    return int(page.locator(".jp-OutputArea-output pre").first.inner_text())
+
+
+@contextmanager
+def slow_kernel(page):
+    """The kernel answers nothing until the end."""
+    os.kill(kernel := kernel_id(page), signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(kernel, signal.SIGCONT)
 
 
 def smears(count, shape, diameter):
@@ -88,87 +99,221 @@ def smears(count, shape, diameter):
     ]
 
 
-def test_cells_are_corrected_by_click_and_key_and_outlive_the_kernel(tmp_path):
-    pictures = dict(zip(["p1/a", "p1/b", f"{ODD}/a"], smears(3, (260, 340), 26), strict=True))
-    result = analyze(pictures, tmp_path / "results", jobs=1, quiet=True)
-    found, path = result.cells.query("status == 'counted'"), result.folder / "corrections.csv"
-    common = found.morphology.mode()[0]
-    order = found[found.morphology == common].sort_values("morphology_confidence", kind="stable")
-    expect.set_options(timeout=SECONDS * 1000)
+@pytest.fixture(scope="module")
+def analysed(tmp_path_factory):
+    pictures = dict(zip(["peter 2/a", "peter 2/b", f"{ODD}/a"], smears(3, (260, 340), 26), strict=True))
+    return analyze(pictures, tmp_path_factory.mktemp("results"), jobs=1, quiet=True)
 
-    def saved(*classes):
-        soon(
-            lambda: page.wait_for_timeout(1) or path.exists() and pd.read_csv(path).morphology.tolist() == list(classes)
-        )
-        expect(widget).to_have_attribute("aria-busy", "false")
 
-    with jupyterlab(tmp_path) as page:
-        widget = run_cell(page)
-        widget.get_by_role("tab", name=f"{common} {len(order)}").click()
-        expect(widget.locator(".range")).to_contain_text(f"1–32 of {len(order)}")
-        expect(widget.locator(".caption")).to_contain_text(
-            f"{order.image.iloc[0]}. Cell {order.cell.iloc[0]}: {common}"
-        )
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with jupyterlab(tmp_path_factory.mktemp("lab")) as page:
+        yield page
 
-        for key in (
-            "4",
-            "x",
-            "Enter",
-            "ArrowRight",
-            "2",
-        ):  # typed ahead; in the notebook they would cut and retype the cell
-            page.keyboard.press(key)
-        saved("teardrop", "not_a_cell", common, "sickle")
-        assert pd.read_csv(path)[["image", "x", "y"]].equals(
-            order[["image", "x", "y"]].iloc[[0, 1, 2, 4]].reset_index(drop=True)
-        )
-        page.keyboard.press("Control+z")
-        saved("teardrop", "not_a_cell", common)
-        expect(widget.locator(".tile.corrected")).to_have_count(3)
-        expect(widget.locator(".status")).to_contain_text("up to date")
-        assert pd.read_csv(result.folder / "samples.csv").cells.sum() == len(found) - 1
 
-        widget.get_by_label("Sample", exact=True).select_option(label=ODD)
-        expect(widget.locator(".caption")).to_contain_text(ODD)
-        expect(widget).to_have_attribute("aria-busy", "false")
-        widget.get_by_role("button", name="Fit").click()
-        cell = order[5:].query("image.str.startswith('<')").iloc[-1]
-        widget.locator("polygon").filter(has_text=f"Cell {cell.cell}:").click()
-        widget.locator(".labels").get_by_role("button", name="echinocyte").click()
-        saved("teardrop", "not_a_cell", common, "echinocyte")
-        assert pd.read_csv(path).iloc[-1].tolist()[:3] == [cell.image, cell.x, cell.y]
+@pytest.fixture
+def folder(analysed, tmp_path):
+    return shutil.copytree(analysed.folder, tmp_path / "results")
 
-        path.write_text(path.read_text() + "p1/a,1,1,sickel\n")
-        page.keyboard.press("Backspace")
-        expect(widget.get_by_role("alert")).to_contain_text("row 6: there is no class 'sickel'")
-        path.write_text(path.read_text().replace("1,1,sickel", "9999,1,sickle"))
-        page.keyboard.press("3")
-        saved("teardrop", "not_a_cell", common, "acanthocyte", "sickle")
 
-        killed = page.locator(".jp-OutputArea-output pre").first.inner_text()
-        os.kill(int(killed.split()[1]), 9)
-        page.locator(".jp-Dialog button.jp-mod-accept").click()
-        page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        widget = run_cell(page)
-        expect(widget.get_by_role("tab", name="corrected 4")).to_be_visible()
-        expect(widget.locator(".unused")).to_contain_text("Row 6, p1/a: the point lies outside")
-        expect(widget.locator(".status")).to_contain_text("up to date")
-        assert pd.read_csv(result.folder / "cells.csv").corrected.sum() == 3
+@pytest.fixture
+def widget(page, folder):
+    """A review that has the keys, on the first cell of its first gallery, which is that of sickle cells."""
+    [widget] = show_widgets(page, folder)
+    widget.choose(0)
+    return widget
+
+
+def gallery(analysed, name):
+    return analysed.cells.query("status == 'counted' and morphology == @name").sort_values(
+        "morphology_confidence", kind="stable"
+    )
+
+
+def test_cells_are_corrected_by_click_and_key(analysed, folder, widget):
+    order, point = gallery(analysed, "normal"), ["image", "x", "y"]
+    widget.click("tab", f"normal {len(order)}")
+    expect(widget.part(".range")).to_contain_text(f"1–32 of {len(order)}")
+    expect(widget.part(".caption")).to_contain_text(f"{order.image.iloc[0]}. Cell {order.cell.iloc[0]}: normal")
+    widget.press("4", "x", "Enter", "ArrowRight", "2")  # in the notebook they would cut and retype the cell
+    assert widget.saved() == ["teardrop", "not_a_cell", "normal", "sickle"]
+    assert pd.read_csv(widget.path)[point].equals(order[point].iloc[[0, 1, 2, 4]].reset_index(drop=True))
+    widget.press("Control+z")
+    assert widget.saved() == ["teardrop", "not_a_cell", "normal"]
+    expect(widget.part(".tile.corrected")).to_have_count(3)
+    expect(widget.part(".status")).to_contain_text("up to date")
+    assert pd.read_csv(folder / "samples.csv").cells.sum() == analysed.samples.cells.sum() - 1
+
+    widget.root.get_by_label("Sample", exact=True).select_option(label=ODD)
+    expect(widget.part(".caption")).to_contain_text(ODD)
+    widget.rest()
+    widget.click("button", "Fit")
+    cell = order[5:].query("image.str.startswith('<')").iloc[-1]
+    widget.part("polygon").filter(has_text=f"Cell {cell.cell}:").click()
+    widget.rest()
+    widget.part(".labels").get_by_role("button", name="echinocyte").click()
+    assert widget.saved()[3:] == ["echinocyte"] and pd.read_csv(widget.path)[point].iloc[-1].equals(cell[point])
+
+
+def test_the_chosen_cells_sample_shows_its_figures_as_in_the_table(analysed, folder, widget):
+    widget.press("4", "ArrowLeft")
+    expect(widget.part(".status")).to_contain_text("up to date")
+    name = gallery(analysed, "sickle").image.iloc[0].split("/")[0]
+    sample = pd.read_csv(folder / "samples.csv").set_index("sample").loc[name]
+    expect(widget.part(".findings p")).to_contain_text(f"{name}: {sample.cells} counted cells")
+    for name in ("sickle", "teardrop"):
+        line = widget.part(".findings dl div").filter(has_text=name)
+        expect(line).to_have_text(f"{name}{sample[f'pct_{name}']:.1f}%not assessed")
+
+
+def test_modified_keys_record_nothing_and_escape_gives_the_keys_back(page, widget):
+    widget.press(
+        "Alt+Enter",
+        "Control+Shift+Enter",
+        "Shift+Digit2",
+        "Shift+X",
+        "Control+x",
+        "Shift+M",
+        "Alt+2",
+        "Shift+Backspace",
+    )
+    assert widget.saved() == []
+    cells = page.locator(".jp-Cell")
+    count = cells.count()
+    widget.press("Escape", "b")  # the notebook's key for a new cell
+    expect(cells).to_have_count(count + 1)
+    widget.choose(0)
+    before = widget.root.element_handle()
+    page.keyboard.press("Shift+Enter")  # runs the notebook's cell, as it does everywhere else
+    page.wait_for_function("widget => !widget.isConnected", arg=before)
+    assert widget.saved() == []
+
+
+def test_typing_in_a_list_records_nothing(page, widget):
+    widget.root.get_by_label("Sample", exact=True).focus()
+    widget.press(*"peter")
+    expect(widget.part(".pictures option")).to_have_count(2)
+    widget.root.get_by_label("Picture", exact=True).focus()
+    widget.press("ArrowDown", "ArrowUp", *"peter")
+    assert widget.saved() == []
+
+
+def test_a_double_click_or_a_held_key_names_one_cell(page, widget):
+    button = widget.part(".labels").get_by_role("button", name="teardrop")
+    button.hover()
+    for clicks in (1, 2):  # so slowly that the next cell is on screen for the second
+        page.mouse.down(click_count=clicks)
+        page.mouse.up(click_count=clicks)
+        assert widget.saved() == ["teardrop"]
+    for key, focused in (("3", widget.root), ("Enter", button)):
+        focused.focus()
+        for _ in range(3):
+            page.keyboard.down(key)
+            widget.rest()
+        page.keyboard.up(key)
+    assert widget.saved() == ["teardrop", "acanthocyte", "teardrop"]
+
+
+def test_a_key_before_the_next_cell_is_shown_is_refused_beside_the_cell(page, widget):
+    with slow_kernel(page):
+        page.keyboard.type("45")
+        expect(widget.refusal).to_contain_text("Not recorded")
+        refusal, tile = widget.refusal.bounding_box(), widget.part(".tile").first.bounding_box()
+    assert 0 < refusal["y"] - tile["y"] - tile["height"] < 20 and abs(refusal["x"] - tile["x"]) < 20
+    assert widget.saved() == ["teardrop"]
+
+
+def test_a_key_records_nothing_past_the_end_or_out_of_sight(page, widget):
+    widget.press("4")
+    widget.click("tab", "corrected 1")
+    widget.press("3", "5")
+    expect(widget.refusal).to_contain_text("the gallery has ended")
+    widget.press("ArrowLeft")
+    widget.root.evaluate(
+        "root => { root.style.marginBottom = '3000px'; root.closest('.jp-WindowedPanel-outer').scrollBy(0, 1500) }"
+    )
+    widget.press("5")
+    expect(widget.refusal).to_contain_text("out of sight")
+    expect(widget.refusal).to_be_in_viewport()
+    assert widget.saved() == ["acanthocyte"]
+
+
+def test_the_field_fills_the_width_and_hides_its_outlines(widget):
+    widget.press("f", "h", "4")
+    assert widget.part("svg").bounding_box()["width"] > 0.95 * widget.root.bounding_box()["width"]
+    assert widget.part("polygon").evaluate_all("all => all.every(rim => getComputedStyle(rim).stroke == 'none')")
+    assert widget.saved() == ["teardrop"]
+
+
+def test_a_second_widget_shows_what_the_first_saved_and_overwrites_nothing(page, folder):
+    first, second = show_widgets(page, folder, 2)
+    first.choose(0)
+    with slow_kernel(page):
+        page.keyboard.press("4")
+        second.part(".tile").first.click()
+        page.evaluate("new Promise(requestAnimationFrame)")
+        page.keyboard.press("Enter")
+    expect(second.refusal).to_contain_text("marked “teardrop” elsewhere")
+    assert second.saved() == ["teardrop"]
+    second.press("3")
+    assert second.saved() == ["acanthocyte"]
+    expect(first.part(".tile").first).to_have_text("✓ acanthocyte")
+    first.click("button", "Undo")
+    expect(first.refusal).to_contain_text("Not undone")
+    assert first.saved() == ["acanthocyte"]
+
+
+def test_rows_that_a_stale_spreadsheet_drops_are_offered_back(widget):
+    widget.press("4")
+    in_spreadsheet = widget.path.read_bytes()
+    widget.press("3", "x")
+    for button, classes in (
+        ("Put them back", ["teardrop", "acanthocyte", "not_a_cell"]),
+        ("Let them go", ["teardrop"]),
+    ):
+        expect(widget.part(".status")).to_contain_text("All saved")
+        widget.path.write_bytes(in_spreadsheet)
+        expect(widget.part(".vanished summary")).to_contain_text(": 2")
+        expect(widget.part(".status")).to_have_text("Some corrections have vanished.")
+        widget.click("button", button)
+        expect(widget.part(".vanished")).to_be_hidden()
+        assert widget.saved() == classes
+    expect(widget.part(".status")).to_contain_text("All saved")
+
+
+def test_a_slip_in_the_file_is_shown_and_corrections_outlive_the_kernel(page, folder, widget):
+    widget.press("4")
+    widget.path.write_text(widget.path.read_text() + "peter 2/a,1,1,sickel\n")
+    expect(widget.part(".problem")).to_contain_text("row 3: there is no class 'sickel'")
+    expect(widget.part(".status")).not_to_contain_text("All saved")
+    widget.press("ArrowRight", "3")
+    expect(widget.refusal).to_contain_text("row 3: there is no class 'sickel'")
+    widget.path.write_text(widget.path.read_text().replace("1,1,sickel", "9999,1,sickle"))
+    expect(widget.part(".problem")).to_be_hidden()
+    widget.press("ArrowRight", "3")
+    assert widget.saved() == ["teardrop", "sickle", "acanthocyte"]
+
+    os.kill(kernel_id(page), signal.SIGKILL)
+    page.locator(".jp-Dialog button.jp-mod-accept").click()
+    [widget] = show_widgets(page, folder)
+    expect(widget.root.get_by_role("tab", name="corrected 2")).to_be_visible()
+    expect(widget.part(".unused")).to_contain_text("Row 3, peter 2/a: the point lies outside")
+    expect(widget.part(".status")).to_contain_text("up to date")
+    assert pd.read_csv(folder / "cells.csv").corrected.sum() == 2
 
 
 def draw_picture(path):
-    """A picture of the widget on simulated smears, after a few corrections."""
-    with tempfile.TemporaryDirectory() as folder:
-        pictures = {f"simulated-sickle/field-{n}": image for n, image in enumerate(smears(2, (480, 640), 40), 1)}
-        analyze(pictures, Path(folder, "results"), jobs=1, quiet=True)
-        with jupyterlab(Path(folder), width=1500) as page:
-            widget = run_cell(page)
-            widget.locator(".tile").first.click()
-            for key in ("Enter", "Enter", "5", "Enter"):
-                page.keyboard.press(key)
-            page.wait_for_selector(".rbc-review[aria-busy=false] .tile.corrected:nth-child(4)")
-            page.wait_for_selector(".status:has-text('up to date')")
-            widget.screenshot(path=path)
+    """A picture of the widget on a simulated patient, after a few corrections."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "results")
+        write_patients(Path(scratch, "smears"))
+        analyze(Path(scratch, "smears"), folder, pixel_size=PIXEL_SIZE, jobs=1, quiet=True)
+        with jupyterlab(Path(scratch), width=1500) as page:
+            [widget] = show_widgets(page, folder)
+            widget.choose(0)
+            widget.press("Enter", "Enter", "Enter", "Enter")
+            expect(widget.part(".status")).to_contain_text("up to date")
+            widget.root.screenshot(path=path)
     Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2).save(path, optimize=True)
 
 

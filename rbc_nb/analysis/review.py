@@ -11,17 +11,18 @@ from typing import Any
 from .result import Analysis, as_analysis
 from ..errors import InputError, needs_extra
 from ..results.review_session import ReviewSession
+from ..results.updater import watch
 
 with needs_extra("review", "Reviewing"):
     from anywidget import AnyWidget
 
 # %% ../../nbs/6_analysis/09_review.ipynb #cell-4
 _TEMPLATES = files("rbc_nb") / "templates"
-_REQUESTS = ("setup", "gallery", "tiles", "field", "correct", "undo")
+_REQUESTS = ("setup", "gallery", "tiles", "field", "refresh", "correct", "undo", "settle")
 
 
 class Review(AnyWidget):
-    """The widget that `review` makes."""
+    """The widget that `review` makes, on a `session`."""
 
     _esm = "".join((_TEMPLATES / name).read_text("utf-8") for name in ("common.js", "review.js"))
     _css = (_TEMPLATES / "review.css").read_text("utf-8")
@@ -29,25 +30,33 @@ class Review(AnyWidget):
     def __init__(self, session: ReviewSession) -> None:
         super().__init__()
         self.session = session
-        session.updater.done = lambda error: self.send({"updated": True, "error": error})
+        self._renew_watch = watch(session.updater.state, lambda: self.send({"changed": True}))
         self.on_msg(lambda _widget, request, _buffers: self.send(self.answer(request)))
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The answer to a request from the browser: its result and the session's tally, or else an error."""
+        """The answer to a `request` from the browser: its result and the session's tally, or else an error."""
+        self._renew_watch()
         try:
-            result = {name: getattr(self.session, name) for name in _REQUESTS}[request["name"]](*request["arguments"])
-            return {"id": request["id"], "result": result, "tally": self.session.tally(request["sample"])}
+            if request["name"] not in _REQUESTS:
+                raise KeyError(request["name"])
+            result = getattr(self.session, request["name"])(*request["arguments"])
+            tally = self.session.tally(request["sample"]) | {"undoable": len(self.session.changes)}
+            return {"id": request["id"], "result": result, "tally": tally}
         except Exception as error:  # the browser waits for an answer, and a traceback would go unseen
             return {"id": request["id"], "error": str(error) if isinstance(error, InputError) else repr(error)}
 
 
 def review(results: str | Path | Analysis) -> Review:
-    """Show a widget in which to correct the cells of a results folder, or of what `analyze` returned.
+    """Show a widget in which to correct cells. End a notebook's cell with it.
 
-    Each change is saved at once to the folder's corrections.csv, and its tables, masks and report follow.
+    Parameters
+    ----------
+    results
+        A results folder, or what `analyze` returned. Each change is saved at once to the folder's corrections.csv, and
+        its tables, masks and report follow.
     """
     result = as_analysis(results)
     session = ReviewSession(result.folder, result.fingerprint)
-    if session.images.empty:
+    if session.galleries.pictures.empty:
         raise InputError(f"There is nothing to review in {result.folder}: no picture could be read.")
     return Review(session)

@@ -59,6 +59,10 @@ def _cell_frame(images: Sequence[str], lengths: Sequence[int], cells: np.ndarray
     return frame[cells["status"] != NOT_A_CELL]
 
 
+def _settings(run: Mapping[str, Any]) -> RunSettings:
+    return RunSettings(**{name: run["settings"][name] for name in ("pixel_size", "crops")})
+
+# %% ../../nbs/4_results/07_results_store.ipynb #cell-8
 class ResultsStore(EditableCells):
     """The results in an open folder."""
 
@@ -92,14 +96,20 @@ class ResultsStore(EditableCells):
             "missing": [row._asdict() for row in self.missing.values()],
         }
 
+    def count(self, images: Iterable[str]) -> pd.DataFrame:
+        """The rows of images.csv for some `images`."""
+        rows = [(name, *self.listing[name][:3]) for name in images]
+        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum"])
+        return image_table(pictures, self.recall, self.run["classes"], _settings(self.run))
+
+    def grade(self, images: pd.DataFrame) -> pd.DataFrame:
+        """The rows of samples.csv for some rows of `images`."""
+        return sample_table(images, Rules.described(self.run["grading"]), _settings(self.run))
+
     def report(self) -> Report:
         """Count and grade the corrected cells."""
-        rows = [(name, *listed[:3]) for name, listed in self.listing.items()]
-        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum"])
-        settings = RunSettings(**{name: self.run["settings"][name] for name in ("pixel_size", "crops")})
-        rules, run = Rules.described(self.run["grading"]), self.run | {"corrections": self._on_corrections()}
-        images = image_table(pictures, self.recall, self.run["classes"], settings)
-        return Report(run, images, sample_table(images, rules, settings), rules, self.recall)
+        run, images = self.run | {"corrections": self._on_corrections()}, self.count(self.listing)
+        return Report(run, images, self.grade(images), Rules.described(run["grading"]), self.recall)
 
     def write(self) -> Report:
         """Make the masks, the tables and the report follow the corrections, as those are once the folder is free."""
@@ -108,7 +118,7 @@ class ResultsStore(EditableCells):
             listing = read_listing(self.folder, run["listing"])
             return publish(replace(self, database=data, run=run, listing=listing), folder)
 
-# %% ../../nbs/4_results/07_results_store.ipynb #cell-9
+# %% ../../nbs/4_results/07_results_store.ipynb #cell-10
 def stage_mask(
     folder: OutputFolder, image: str, key: str, mask: Callable[[], bytes], erased: Sequence[int] = ()
 ) -> None:
@@ -145,7 +155,7 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
     stored.database.forget_all_but({key for listed in listing.values() for key in (listed.key, listed.names)})
     return replace(report, run=run)
 
-# %% ../../nbs/4_results/07_results_store.ipynb #cell-11
+# %% ../../nbs/4_results/07_results_store.ipynb #cell-12
 @contextmanager
 def open_store(folder: Path, fingerprint: str | None = None, *, editing: bool = False) -> Iterator[ResultsStore]:
     """Open the finished results in a folder.
@@ -165,7 +175,7 @@ def open_store(folder: Path, fingerprint: str | None = None, *, editing: bool = 
     with locked(folder, "corrections") if editing else nullcontext(), open_database(home / DATABASE) as database:
         yield ResultsStore(folder, home, database, run, listing)
 
-# %% ../../nbs/4_results/07_results_store.ipynb #cell-14
+# %% ../../nbs/4_results/07_results_store.ipynb #cell-15
 def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], np.ndarray]:
     """Return a function that reads the picture with a name."""
     places: Mapping[str, Picture] = {name: Path(listed.path) for name, listed in listing.items() if listed.path}

@@ -1,44 +1,73 @@
 // The review widget. It shows what the kernel's ReviewSession answers, and nothing as changed before that has been saved.
-const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1, PATIENCE = 4000, KEYS = "1234567890qwertyiopasdfghjkl";
+const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1, PATIENCE = 4000, CLASS_KEYS = "1234567890qwertyiopasdgjkl";
 const LAYOUT = `
 <header>
   <select class="samples" aria-label="Sample"></select>
   <span class="status" role="status"></span>
   <button data-do="undo" disabled>Undo <kbd>U</kbd></button>
 </header>
-<p class="problem" role="alert" hidden></p>
-<details class="unused" hidden><summary></summary><div></div></details>
+<p class="problem notice" hidden></p>
+<div class="vanished notice" hidden>
+  <details><summary></summary><div></div></details>
+  <button data-do="restore">Put them back</button><button data-do="dismiss">Let them go</button>
+</div>
+<details class="unused notice" hidden><summary></summary><div></div></details>
 <div class="tabs" role="tablist" aria-label="Gallery"></div>
 <div class="sides">
-  <section>
+  <section class="cells">
     <nav><span class="range quiet"></span>
       <button data-do="earlier" aria-label="Previous page">‹</button><button data-do="later" aria-label="Next page">›</button></nav>
-    <div class="gallery" role="listbox" aria-label="Cells" style="--columns: ${COLUMNS}"></div>
+    <div class="gallery" role="listbox" aria-label="Cells" tabindex="0" style="--columns: ${COLUMNS}"></div>
   </section>
   <section>
     <nav><button data-do="previous" aria-label="Previous picture">‹</button><select class="pictures" aria-label="Picture"></select>
       <button data-do="next" aria-label="Next picture">›</button><button data-do="out" aria-label="Zoom out">−</button>
-      <button data-do="in" aria-label="Zoom in">+</button><button data-do="fit">Fit</button></nav>
+      <button data-do="in" aria-label="Zoom in">+</button><button data-do="fit">Fit</button>
+      <button data-do="bare" aria-pressed="false">Hide outlines <kbd>H</kbd></button>
+      <button data-do="wide" aria-pressed="false">Full width <kbd>F</kbd></button></nav>
     <svg role="img" aria-label="The picture with its cells outlined"></svg>
   </section>
 </div>
 <p class="caption"></p>
 <div class="labels" role="group" aria-label="Name the chosen cell"></div>
-<p class="quiet">Click a cell in the gallery or the picture, then its class or that key. Arrow keys move. Drag the picture, and zoom with Ctrl + wheel.</p>`;
+<div class="findings" role="group" aria-label="The sample's shares and grades"><p></p><dl></dl></div>
+<p class="quiet"><span class="keys-off">Click a cell to use the keys.</span>
+  <span class="keys-on">Arrow keys move, and Esc gives the keys back to the notebook.</span>
+  Drag the picture, and zoom with Ctrl + wheel.</p>
+<p class="refusal" role="alert" hidden></p>`;
 
 const swatch = ([, colour, tag]) => make("span", { className: "swatch", style: `border-color: ${colour}` }, tag);
+
+// Whether the middle of an element can be seen: it is neither scrolled away, nor clipped, nor covered.
+function inSight(element) {
+  if (!element) return false;
+  const { x, y, width, height } = element.getBoundingClientRect();
+  return width > 0 && element.parentElement.closest(".gallery, svg").contains(document.elementFromPoint(x + width / 2, y + height / 2));
+}
+
+// A key's name. Digits go by their place, since some keyboards need Shift for them.
+function keyName({ key, code, shiftKey, ctrlKey, metaKey, altKey }) {
+  const name = /^Digit(\d)$/.exec(code)?.[1] ?? (key.length > 1 ? key : key.toLowerCase());
+  return [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && "Shift", name].filter(Boolean).join("+");
+}
 
 // A picture with its outlines, in which a click chooses a cell.
 class Field extends Zoomable {
   constructor(svg, choose) {
     super(svg, ({ dataset: { cell } }) => cell && choose(Number(cell)));
+    new ResizeObserver(() => this.refit()).observe(svg);
   }
 
   load(data) {
     this.data = data;
-    this.boxes = new Map(data.cells.map(({ id }, place) => [id, box(data.outlines[place])]));
-    this.layer = draw("g", { transform: "translate(.5 .5)" });
-    this.svg.replaceChildren(drawPicture(data.url, data), this.layer);
+    this.drawn = new Map(data.cells.map(({ id }, place) => {
+      const outline = data.outlines[place], around = box(outline);
+      const rim = draw("polygon", { points: outline.join(" "), "data-cell": id });
+      return [id, { around, rim, label: draw("text", around.top) }];
+    }));
+    const each = part => [...this.drawn.values()].map(cell => cell[part]), shifted = { transform: "translate(.5 .5)" };
+    this.square = draw("g", shifted);
+    this.svg.replaceChildren(drawPicture(data.url, data), draw("g", shifted, ...each("rim"), ...each("label")), this.square);
     this.look(0, 0, 1);
   }
 
@@ -47,41 +76,47 @@ class Field extends Zoomable {
     const { width, height } = this.data, shape = this.svg.clientWidth / this.svg.clientHeight || 4 / 3;
     const across = Math.max(width, height * shape) / zoom;
     this.frame(this.data, { x, y, zoom, across, down: across / shape });
-    this.svg.style.fontSize = `${across / 40}px`;
+    this.svg.style.fontSize = `${14 * across / (this.svg.clientWidth || 600)}px`;
   }
 
-  zoomFor(cellsAcross) {
-    return Math.max(1, this.view.across * this.view.zoom / (cellsAcross * (this.data.diameter || 50)));
+  refit() {
+    if (this.view) this.look(this.view.x, this.view.y, this.view.zoom);
+  }
+
+  zoomFor(cellPixels) {
+    return Math.max(1, this.view.across * this.view.zoom / (this.svg.clientWidth || 600) * cellPixels / (this.data.diameter || 50));
   }
 
   mostZoom() {
-    return this.zoomFor(1.5);
+    return this.zoomFor(400);
   }
 
   visit(id) {
-    const { x, y } = this.boxes.get(id);
-    this.look(x, y, this.zoomFor(8));
+    const { x, y } = this.drawn.get(id).around;
+    this.look(x, y, this.zoomFor(72));
   }
 
+  // Only the cells that have changed are drawn again.
   paint(cells, marks, describe, chosen) {
-    const rims = [], tags = [];
-    this.data.cells.forEach(({ id }, place) => {
-      const cell = cells.get(id), kind = cell.given ?? cell.called, { top } = this.boxes.get(id);
+    for (const [id, drawn] of this.drawn) {
+      const cell = cells.get(id), kind = cell.given ?? cell.called, state = `${cell.given} ${id === chosen}`;
+      if (drawn.state === state) continue;
       const counted = cell.status === "counted" && kind < marks.length - 1;
       const [, stroke, tag] = counted || cell.given !== null ? marks[kind] : ["", "#777777", ""];
-      const look = !counted ? "uncounted" : tag ? "tagged" : "", text = tag + (cell.given === null ? "" : "✓");
-      rims.push(draw("polygon", { points: this.data.outlines[place].join(" "), stroke, class: id === chosen ? `${look} lit` : look, "data-cell": id }, draw("title", {}, describe(cell))));
-      if (text) tags.push(draw("text", top, text));
-      if (id === chosen) tags.push(drawChosen(this.boxes.get(id), this.data.diameter));
-    });
-    this.layer.replaceChildren(...rims, ...tags);
+      drawn.state = state;
+      drawn.rim.setAttribute("stroke", stroke);
+      drawn.rim.setAttribute("class", `${!counted ? "uncounted" : tag ? "tagged" : ""} ${id === chosen ? "lit" : ""}`);
+      drawn.rim.replaceChildren(draw("title", {}, describe(cell)));
+      drawn.label.textContent = tag + (cell.given === null ? "" : "✓");
+    }
+    this.square.replaceChildren(this.drawn.has(chosen) ? drawChosen(this.drawn.get(chosen).around, this.data.diameter) : "");
   }
 }
 
 class Review {
   constructor(model, root) {
     root.innerHTML = LAYOUT;
-    Object.assign(this, { model, root, sample: null, chosen: null, order: [], page: 0, inGallery: true });
+    Object.assign(this, { model, root, sample: null, chosen: null, order: [], page: 0, inGallery: true, toVisit: null });
     Object.assign(this, { cells: new Map(), urls: new Map(), awaited: new Map(), queue: Promise.resolve(), waiting: 0 });
     this.field = new Field(this.part("svg"), id => this.act(() => this.choose(id, false)));
     this.act(() => this.start());
@@ -91,33 +126,16 @@ class Review {
     return this.root.querySelector(selector);
   }
 
-  // Actions run one after the other, so keys that are typed ahead fall on the cells that they were meant for.
-  // After one fails, those behind it are dropped: they would fall on the wrong cell.
-  act(action) {
-    if (!this.waiting++) this.failed = false;
-    this.root.ariaBusy = true;
-    this.queue = this.queue.then(() => this.failed || action()).catch(error => {
-      this.failed = true;
-      this.complain(error.message);
-    }).then(() => {
-      if (--this.waiting) return;
-      this.root.ariaBusy = false;
-      this.follow();
-    });
-  }
-
-  complain(message) {
-    Object.assign(this.part(".problem"), { textContent: message, hidden: !message });
-  }
+  // ---- Talking to the kernel
 
   ask(name, ...values) {
-    const id = Math.random(), late = "Waiting for the kernel. If it was restarted, run this cell again: your corrections are saved.";
-    const timer = setTimeout(() => this.complain(late), PATIENCE);
+    const id = Math.random(), late = "Waiting for the kernel. If it was restarted, run this cell again.";
+    const timer = setTimeout(() => this.refuse(late), PATIENCE);
     return new Promise((resolve, reject) => {
       this.awaited.set(id, ({ error, result, tally }) => {
         clearTimeout(timer);
+        if (this.part(".refusal").textContent === late) this.refuse("");
         if (error) return reject(new Error(error));
-        this.complain(this.behind ?? "");
         this.tally = tally;
         resolve(result);
       });
@@ -125,205 +143,360 @@ class Review {
     });
   }
 
+  // A message that answers no request says that the folder has changed.
   receive(message) {
-    if (message.updated) {
-      if (message.error || this.behind) this.complain(message.error);
-      this.behind = message.error;
-      this.part(".status").textContent = message.error ? "The tables and the report are behind." : "All saved. The tables and the report are up to date.";
-    }
+    if (!message.id) return this.catchUp();
     this.awaited.get(message.id)?.(message);
     this.awaited.delete(message.id);
   }
+
+  // Actions run one after the other. After one fails, those behind it are dropped.
+  act(action) {
+    if (!this.waiting++) {
+      this.failed = false;
+      this.refuse("");
+    }
+    this.root.ariaBusy = true;
+    this.queue = this.queue.then(() => this.failed || action()).catch(error => {
+      this.failed = true;
+      this.refuse(error.message);
+    }).then(() => {
+      this.waiting--;
+      this.catchUp();
+    });
+  }
+
+  // What a key need not wait for: the picture follows the chosen cell, and all that is shown follows the folder.
+  async catchUp() {
+    this.stale = true;
+    if (this.catchingUp || !this.marks) return;
+    this.catchingUp = true;
+    while (this.stale && !this.waiting) {
+      this.stale = false;
+      this.problem = await this.follow().then(() => this.waiting || this.refresh()).then(() => "", error => error.message);
+      this.paint();
+    }
+    this.catchingUp = false;
+    requestAnimationFrame(() => this.root.ariaBusy = Boolean(this.waiting || this.catchingUp));
+  }
+
+  async follow() {
+    const id = this.toVisit;
+    if (id === null) return;
+    const { picture } = this.cells.get(id), data = this.field.data?.picture === picture ? null : await this.ask("field", picture);
+    if (id !== this.toVisit) return;
+    if (data) this.load(data);
+    this.toVisit = null;
+    this.field.visit(id);
+    this.paint();
+  }
+
+  async refresh() {
+    const ids = [...this.urls.keys(), ...this.field.drawn?.keys() ?? []];
+    const { given, findings } = await this.ask("refresh", ids, this.cells.get(this.chosen)?.picture ?? this.field.data?.picture ?? 0);
+    ids.forEach((id, place) => this.cells.get(id).given = given[place]);
+    this.findings = findings;
+  }
+
+  // ---- Buttons and keys
 
   async start() {
     Object.assign(this, await this.ask("setup"));
     const samples = [...new Set(this.pictures.map(([, sample]) => sample))], removed = this.marks.length - 1;
     const [bySample, byPicture] = [this.part(".samples"), this.part(".pictures")];
     bySample.append(new Option(`All samples (${number(samples.length)})`), ...samples.map(sample => new Option(sample)));
-    bySample.onchange = () => {
-      const sample = samples[bySample.selectedIndex - 1] ?? null;
-      this.root.focus({ preventScroll: true });
-      this.act(() => this.openSample(sample));
-    };
-    byPicture.onchange = () => {
-      const picture = Number(byPicture.value);
-      this.root.focus({ preventScroll: true });
-      this.act(() => this.browse(picture));
-    };
-
-    const labels = [
-      ...this.marks.map((mark, kind) => [kind === removed ? "x" : KEYS[kind], [swatch(mark), mark[0]], () => this.correct(kind)]),
-      ["Enter", ["confirm"], () => this.correct(this.kindOf(this.chosen))],
-      ["Backspace", ["model's name"], () => this.correct(null)],
-    ];
-    this.part(".labels").append(...labels.map(([key, text, action]) =>
-      make("button", { onclick: () => this.act(action) }, ...text, key ? make("kbd", {}, key.length > 1 ? key : key.toUpperCase()) : "")));
-    const turn = by => this.browse(Number([...byPicture.options].at((byPicture.selectedIndex + by) % byPicture.length).value));
-    const actions = {
-      undo: () => this.undo(), earlier: () => this.goTo((this.page - 1) * PAGE), later: () => this.goTo((this.page + 1) * PAGE),
-      previous: () => turn(-1), next: () => turn(1), ...this.field.zooms,
-    };
-    for (const button of this.root.querySelectorAll("[data-do]")) button.onclick = () => this.act(actions[button.dataset.do]);
-    const keys = new Map([
-      ...labels.map(([key, , action]) => [key, action]), ["u", actions.undo], ["PageUp", actions.earlier], ["PageDown", actions.later],
-      ["ArrowLeft", () => this.step(-1)], ["ArrowRight", () => this.step(1)],
-      ["ArrowUp", () => this.step(-COLUMNS)], ["ArrowDown", () => this.step(COLUMNS)],
-    ]);
-    this.root.onkeydown = event => {
-      const key = event.key.length > 1 ? event.key : event.key.toLowerCase(), command = event.ctrlKey || event.metaKey;
-      const action = command ? key === "z" && !event.shiftKey && actions.undo : !event.altKey && keys.get(key);
-      if (!action || event.target.matches("select") || (key === "Enter" && event.target !== this.root)) return;
-      event.preventDefault();
-      event.stopPropagation();
-      if (!event.repeat || key.startsWith("Arrow") && !this.waiting) this.act(action);
-    };
+    bySample.onchange = () => this.act(() => this.openSample(samples[bySample.selectedIndex - 1] ?? null));
+    byPicture.onchange = ({ target: { value } }) => this.act(() => this.browse(Number(value)));
+    this.keys = new Map();
+    this.addLabels();
+    this.addControls();
+    this.root.onkeydown = event => this.pressed(event);
     // The keys stay with the widget, whatever is clicked or redrawn in it. In the notebook they would cut cells.
     this.root.onmousedown = event => {
-      if (event.target.closest("select, .problem, .unused, .caption")) return;
-      event.preventDefault();
+      if (event.target.closest("select")) return;
+      if (!event.target.closest("p, details")) event.preventDefault();
       this.root.focus({ preventScroll: true });
     };
-    const abnormal = this.tally.counts.findIndex((count, kind) => count && kind < removed && this.marks[kind][2]);
-    this.kind = Math.max(0, abnormal);
+    this.kind = Math.max(0, this.tally.counts.findIndex((count, kind) => count && kind < removed && this.marks[kind][2]));
     await this.openSample(null);
   }
 
-  kindOf(id) {
-    const cell = this.cells.get(id);
-    return cell?.given ?? cell?.called;
+  addLabels() {
+    const labels = [
+      ...this.marks.map((mark, kind) => [kind === this.marks.length - 1 ? "x" : CLASS_KEYS[kind], [swatch(mark), mark[0]], () => kind]),
+      ["Enter", ["confirm"], cell => cell.given ?? cell.called],
+      ["Backspace", ["model's name"], () => null],
+    ];
+    for (const [key, text, kindOf] of labels) {
+      const onclick = event => this.judge(event, kindOf), hint = key ? make("kbd", {}, key.length > 1 ? key : key.toUpperCase()) : "";
+      this.part(".labels").append(make("button", { onclick }, ...text, hint));
+      if (key) this.keys.set(key, onclick);
+    }
   }
 
-  describe({ number, called, given, sure, status }) {
-    const model = `${this.marks[called][0]}, ${sure}% sure`, aside = status === "counted" ? "" : ` Not counted: ${this.uncounted[status]}.`;
-    return `Cell ${number}: ${given === null ? model : `${this.marks[given][0]} ✓ (the model: ${model})`}.${aside}`;
+  addControls() {
+    const list = this.part(".pictures"), queued = action => () => this.act(action);
+    const once = action => event => event.detail > 1 || this.act(action);
+    const turn = by => this.browse(Number([...list.options].at((list.selectedIndex + by) % list.length).value));
+    const controls = {
+      undo: once(() => this.undo()), restore: once(() => this.settle(true)), dismiss: once(() => this.settle(false)),
+      earlier: queued(() => this.turnPage(-1)), later: queued(() => this.turnPage(1)),
+      previous: queued(() => turn(-1)), next: queued(() => turn(1)),
+      bare: () => this.toggle("bare"), wide: () => this.toggle("wide"), ...this.field.zooms,
+    };
+    for (const button of this.root.querySelectorAll("[data-do]")) button.onclick = controls[button.dataset.do];
+    const keys = { u: "undo", "Ctrl+z": "undo", PageUp: "earlier", PageDown: "later", h: "bare", f: "wide" };
+    const arrows = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -COLUMNS, ArrowDown: COLUMNS };
+    for (const [key, name] of Object.entries(keys)) this.keys.set(key, controls[name]);
+    for (const [key, by] of Object.entries(arrows)) this.keys.set(key, queued(() => this.step(by)));
   }
+
+  pressed(event) {
+    const key = keyName(event), { target } = event, onControl = target.matches("button, summary");
+    // Of the notebook's own keys, only those that save and run get through.
+    if (!["Ctrl+s", "Ctrl+Enter", "Shift+Enter"].includes(key)) event.stopPropagation();
+    if (key === "Escape") return this.leave();
+    if (target.matches("select") || event.isComposing) return;
+    // A browser clicks the focused button on Enter and Space, even if they are held down or modified.
+    if (onControl && ["Enter", " "].includes(event.key)) return void ((event.repeat || key !== event.key) && event.preventDefault());
+    if (!this.keys.has(key)) return;
+    event.preventDefault();
+    if (!event.repeat || key.startsWith("Arrow") && !this.waiting) this.keys.get(key)(event);
+  }
+
+  leave() {
+    document.activeElement.blur();
+    this.root.closest(".jp-Cell")?.focus({ preventScroll: true });
+  }
+
+  toggle(look) {
+    this.part(`[data-do=${look}]`).ariaPressed = this.root.classList.toggle(look);
+    this.field.refit();
+    if (look === "wide" && this.field.drawn?.has(this.chosen)) this.field.visit(this.chosen);
+  }
+
+  // ---- Changes
+
+  // The chosen cell where it can be seen, if anywhere.
+  chosenInSight() {
+    const places = [this.part(".tile[aria-selected=true]"), this.part("polygon.lit")];
+    return (this.inGallery ? places : places.reverse()).find(inSight);
+  }
+
+  // Name the chosen cell, but only if it was on screen, as it now is, when the key went down.
+  judge(event, kindOf) {
+    if (event.detail > 1) return this.refuse("A double-click counts once.");
+    if (this.waiting || event.timeStamp < this.shownAt) return this.refuse("Not recorded: that came before this cell was shown.");
+    if (this.chosen === null) return this.refuse(`Not recorded: ${this.ended ? "the gallery has ended" : "no cell is chosen"}.`);
+    if (!this.chosenInSight()) {
+      if (this.field.drawn?.has(this.chosen)) this.field.visit(this.chosen);
+      this.part(".sides").scrollIntoView({ block: "nearest" });
+      return this.refuse("Not recorded: this cell was out of sight.");
+    }
+    const cell = this.cells.get(this.chosen), change = [cell.id, kindOf(cell), cell.given];
+    this.act(() => this.correct(...change));
+  }
+
+  async correct(id, kind, seen) {
+    const cell = await this.ask("correct", id, kind, seen);
+    this.keep([cell]);
+    if (cell.given !== kind) throw this.overtaken("Not recorded", cell);
+    if (this.inGallery && kind !== null) await this.step(1);
+    else this.paint();
+  }
+
+  async undo() {
+    const cell = await this.ask("undo");
+    if (!cell) return;
+    this.keep([cell]);
+    if (this.order.includes(cell.id)) await this.goTo(this.order.indexOf(cell.id));
+    else this.choose(cell.id, false, cell.id);
+    if (!cell.undone) throw this.overtaken("Not undone", cell);
+  }
+
+  // Show a cell that was changed elsewhere, and return the error that says so.
+  overtaken(outcome, { given }) {
+    this.paint();
+    return new Error(`${outcome}: this cell has been ${given === null ? "given the model's name" : `marked “${this.marks[given][0]}”`} elsewhere.`);
+  }
+
+  // Restore or dismiss the vanished rows that are on screen, and no others.
+  async settle(restore) {
+    await this.ask("settle", restore, this.vanished);
+  }
+
+  // ---- Moving about
 
   keep(cells) {
     for (const cell of cells) this.cells.set(cell.id, cell);
   }
 
   async openSample(sample) {
-    this.sample = sample;
+    const order = await this.ask("gallery", this.kind, this.sample = sample);
     const options = this.pictures.flatMap(([name, own, quality], picture) =>
       sample !== null && own !== sample ? [] : new Option(pictureName(name, quality), picture));
     this.part(".pictures").replaceChildren(...options);
-    await this.openGallery(this.kind);
+    await this.showGallery(this.kind, order);
     if (this.chosen === null) await this.browse(Number(options[0].value));
   }
 
   // A gallery keeps its order while it is open, so that no cell moves from under the pointer.
-  async openGallery(kind) {
-    const order = await this.ask("gallery", kind, this.sample);
-    Object.assign(this, { kind, order, page: -1, chosen: null, urls: new Map() });
-    await this.goTo(0);
+  async showGallery(kind, order) {
+    await this.showPage(order, 0);
+    Object.assign(this, { kind, order });
+    this.choose(order[0] ?? null, true);
+  }
+
+  async showPage(order, page) {
+    const tiles = await this.ask("tiles", order.slice(page * PAGE, (page + 1) * PAGE));
+    this.keep(tiles);
+    Object.assign(this, { page, urls: new Map(tiles.map(({ id, url }) => [id, url])) });
   }
 
   async goTo(place) {
-    if (place < 0 || place && place >= this.order.length) return;
+    if (!(place in this.order)) return;
     const page = Math.floor(place / PAGE);
-    if (page !== this.page) {
-      const tiles = await this.ask("tiles", this.order.slice(page * PAGE, (page + 1) * PAGE));
-      this.keep(tiles);
-      Object.assign(this, { page, urls: new Map(tiles.map(({ id, url }) => [id, url])) });
-    }
-    this.choose(this.order[place] ?? null, true);
+    if (page !== this.page) await this.showPage(this.order, page);
+    this.choose(this.order[place], true);
   }
 
+  turnPage(by) {
+    return this.goTo((this.page + by) * PAGE);
+  }
+
+  // One step past the last cell, none is chosen.
   async step(by) {
-    const place = this.order.indexOf(this.chosen);
-    await this.goTo(place < 0 ? this.page * PAGE : place + by);
+    const from = this.ended ? this.order.length : this.order.indexOf(this.chosen);
+    if (from < 0) await this.goTo(this.page * PAGE);
+    else if (by === 1 && from === this.order.length - 1) this.choose(null, true);
+    else await this.goTo(from + by);
   }
 
-  choose(id, inGallery) {
-    Object.assign(this, { chosen: id, inGallery, toVisit: inGallery ? id : null });
+  get ended() {
+    return this.chosen === null && this.inGallery && this.order.length > 0;
+  }
+
+  choose(chosen, inGallery, toVisit = inGallery ? chosen : null) {
+    Object.assign(this, { chosen, inGallery, toVisit });
     this.paint();
   }
 
-  async load(picture) {
-    if (this.field.data?.picture === picture) return;
-    const data = await this.ask("field", picture);
+  load(data) {
     this.keep(data.cells);
     this.field.load(data);
   }
 
   async browse(picture) {
-    await this.load(picture);
+    this.load(await this.ask("field", picture));
     this.choose(null, false);
   }
 
-  // The picture follows the chosen cell only once no key is waiting.
-  follow() {
-    const id = this.toVisit;
-    if (id === null || id === undefined || this.failed) return;
-    this.toVisit = null;
-    this.act(async () => {
-      await this.load(this.cells.get(id).picture);
-      this.field.visit(id);
-      this.paint();
-    });
-  }
+  // ---- Painting
 
-  saved(cell) {
-    this.keep([cell]);
-    this.part(".status").textContent = "Saved. Updating the tables and the report…";
-    this.paint();
-  }
-
-  async correct(kind) {
-    if (this.chosen === null) return;
-    this.saved(await this.ask("correct", this.chosen, kind));
-    if (this.inGallery && kind !== null) await this.step(1);
-  }
-
-  async undo() {
-    const cell = await this.ask("undo");
-    if (!cell) return;
-    this.saved(cell);
-    if (this.order.includes(cell.id)) return this.goTo(this.order.indexOf(cell.id));
-    this.choose(cell.id, false);
-    this.toVisit = cell.id;
-  }
-
-  paintTile(id, url) {
-    const cell = this.cells.get(id), given = cell.given === null ? null : this.marks[cell.given];
-    const look = !given ? "" : cell.given === this.marks.length - 1 ? "corrected removed" : "corrected";
-    const title = `${this.pictures[cell.picture][0]}\n${this.describe(cell)}`;
-    return make("div", { className: `tile ${look}`, role: "option", ariaSelected: id === this.chosen, title, onclick: () => this.act(() => this.choose(id, true)) },
-      make("img", { src: url, alt: "", draggable: false, decoding: "sync" }), make("span", {}, given ? `✓ ${given[0]}` : `${cell.sure}%`));
+  describe({ number, called, given, percent, status }) {
+    const model = `${this.marks[called][0]}, ${percent}% sure`, aside = status === "counted" ? "" : ` Not counted: ${this.uncounted[status]}.`;
+    return `Cell ${number}: ${given === null ? model : `${this.marks[given][0]} ✓ (the model: ${model})`}.${aside}`;
   }
 
   // Elements are replaced only if they have changed: a click is lost if its target goes between press and release.
   update(selector, elements) {
-    const parent = this.part(selector), before = [...parent.children];
+    const parent = this.part(selector), before = [...parent.children], focused = parent.contains(document.activeElement);
     elements.forEach((element, place) => !before[place] ? parent.append(element) : before[place].isEqualNode(element) || before[place].replaceWith(element));
     for (const extra of before.slice(elements.length)) extra.remove();
+    if (focused && !parent.contains(document.activeElement)) this.root.focus({ preventScroll: true });
   }
 
   paint() {
-    const { counts, corrected, unused, undoable } = this.tally, first = this.page * PAGE, cell = this.cells.get(this.chosen);
-    const tab = (kind, name, count) => count || kind === this.kind || kind === CORRECTED ? make("button",
-      { role: "tab", ariaSelected: kind === this.kind, onclick: () => this.act(() => this.openGallery(kind)) }, `${name} `, make("b", {}, number(count))) : [];
+    const cell = this.cells.get(this.chosen), focused = document.activeElement;
+    this.paintNotices();
+    this.paintGallery();
+    this.paintFindings();
+    this.part(".caption").textContent = cell ? `${this.pictures[cell.picture][0]}. ${this.describe(cell)}` : this.ended ? "That was the gallery's last cell." : "No cell is chosen.";
+    for (const button of this.part(".labels").children) button.disabled = !cell;
+    if (this.root.contains(focused) && (focused.disabled || focused.closest("[hidden]"))) this.root.focus({ preventScroll: true });
+    if (this.field.data) {
+      if (!this.waiting || focused !== this.part(".pictures")) this.part(".pictures").value = this.field.data.picture;
+      this.field.paint(this.cells, this.marks, each => this.describe(each), this.chosen);
+    }
+    this.placeRefusal();
+    this.noteShown();
+  }
+
+  // Note when the chosen cell, in its present state and place, reaches the screen.
+  noteShown() {
+    const state = [this.chosen, this.cells.get(this.chosen)?.given, Boolean(this.chosenInSight()), this.part(".labels").offsetTop].join();
+    if (state === this.shownState) return;
+    Object.assign(this, { shownState: state, shownAt: Infinity });
+    requestAnimationFrame(() => state === this.shownState && (this.shownAt = performance.now()));
+  }
+
+  paintNotices() {
+    const { unused, vanished, behind, failure, undoable } = this.tally, problem = this.problem || failure;
+    const list = (selector, title, rows) => {
+      this.part(selector).hidden = !rows.length;
+      this.part(`${selector} summary`).textContent = `${title}: ${number(rows.length)}`;
+      this.part(`${selector} summary + div`).textContent = rows.join("\n");
+    };
+    this.vanished = vanished;
+    list(".vanished", "Corrections that have vanished from corrections.csv, as when a spreadsheet saves an older copy", vanished);
+    list(".unused", "Rows of corrections.csv that could not be applied", unused);
+    Object.assign(this.part(".problem"), { textContent: problem, hidden: !problem });
+    this.part("[data-do=undo]").disabled = !undoable;
+    this.part(".status").textContent = vanished.length ? "Some corrections have vanished."
+      : problem ? "The tables and the report may be behind."
+      : behind ? "Saved. Updating the tables and the report…" : "All saved. The tables and the report are up to date.";
+  }
+
+  paintGallery() {
+    const { counts, corrected } = this.tally, first = this.page * PAGE;
+    const open = kind => this.act(async () => this.showGallery(kind, await this.ask("gallery", kind, this.sample)));
+    const tab = (kind, name, count) => count || kind === this.kind || kind === CORRECTED
+      ? make("button", { role: "tab", value: kind, ariaSelected: kind === this.kind, onclick: () => open(kind) }, `${name} `, make("b", {}, number(count))) : [];
     this.update(".tabs", [...this.marks.flatMap(([name], kind) => tab(kind, name, counts[kind])), tab(CORRECTED, "✓ corrected", corrected)].flat());
-    this.update(".gallery", [...this.urls].map(([id, url]) => this.paintTile(id, url)));
-    this.part(".range").textContent = this.order.length ? `${number(first + 1)}–${number(first + this.urls.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : ", the least certain first"}` : "No such cells.";
+    this.update(".gallery", [...this.urls].map(([id, url]) => this.tile(id, url)));
+    this.part(".range").textContent = !this.order.length ? "No such cells."
+      : `${number(first + 1)}–${number(first + this.urls.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : ", the least certain first"}`;
     this.part("[data-do=earlier]").disabled = !this.page;
     this.part("[data-do=later]").disabled = first + PAGE >= this.order.length;
-    this.part("[data-do=undo]").disabled = !undoable;
-    this.part(".unused").hidden = !unused.length;
-    this.part(".unused summary").textContent = `Rows of corrections.csv that could not be applied: ${number(unused.length)}`;
-    this.part(".unused div").textContent = unused.join("\n");
-    this.part(".caption").textContent = cell ? `${this.pictures[cell.picture][0]}. ${this.describe(cell)}` : "No cell is chosen.";
-    for (const button of this.part(".labels").children) button.disabled = !cell;
-    if (!this.field.data) return;
-    this.part(".pictures").value = this.field.data.picture;
-    this.field.paint(this.cells, this.marks, each => this.describe(each), this.chosen);
+  }
+
+  tile(id, url) {
+    const cell = this.cells.get(id), given = cell.given === null ? null : this.marks[cell.given];
+    const look = !given ? "" : cell.given === this.marks.length - 1 ? "corrected removed" : "corrected";
+    const title = `${this.pictures[cell.picture][0]}\n${this.describe(cell)}`;
+    return make("div", { className: `tile ${look}`, role: "option", ariaSelected: id === this.chosen, title, onclick: () => this.act(() => this.choose(id, true)) },
+      make("img", { src: url, alt: "", draggable: false, decoding: "sync" }), make("span", {}, given ? `✓ ${given[0]}` : `${cell.percent}%`));
+  }
+
+  paintFindings() {
+    if (!this.findings) return;
+    const { sample, headline, lines } = this.findings;
+    this.part(".findings p").replaceChildren(make("b", {}, sample), `: ${headline}`);
+    this.update(".findings dl", lines.map(({ name, share, grade, raised }) => make("div", { className: raised ? "raised" : "" },
+      make("dt", {}, name), make("dd", {}, share), make("dd", { className: "grade" }, grade))));
+  }
+
+  // Say why something was not done, until the next action.
+  refuse(message) {
+    Object.assign(this.part(".refusal"), { textContent: message, hidden: !message });
+    this.placeRefusal();
+  }
+
+  // A refusal stands under the chosen cell, or else under the gallery's last or over the buttons; and always in the window.
+  placeRefusal() {
+    const refusal = this.part(".refusal");
+    if (refusal.hidden) return;
+    const near = this.chosenInSight() ?? [this.ended && this.part(".tile:last-child")].find(inSight) ?? this.part(".caption");
+    const { x, width, top, bottom } = near.getBoundingClientRect(), frame = this.root.getBoundingClientRect();
+    const { offsetWidth: wide, offsetHeight: high } = refusal, below = bottom + high + 40 < Math.min(innerHeight, frame.bottom);
+    refusal.style.left = `${Math.max(0, Math.min(frame.width - wide - 4, x + (width - wide) / 2 - frame.x))}px`;
+    refusal.style.top = `${Math.max(0, Math.min(innerHeight - high - 40, below ? bottom + 6 : top - high - 10) - frame.y)}px`;
   }
 }
 
 export default {
   render({ model, el }) {
     const root = make("div", { className: "rbc-review", tabIndex: 0 });
-    root.dataset.lmSuppressShortcuts = true;
     el.append(root);
     const review = new Review(model, root), receive = message => review.receive(message);
     model.on("msg:custom", receive);
