@@ -386,6 +386,20 @@ def test_corrected_cells_are_marked(browser, result, tmp_path):
         assert named.startswith(f"Cell {rows.cell.iloc[1]}: other (corrected)")
 
 
+def test_a_sickle_cell_that_is_named_but_not_counted_is_shown(browser, result, tmp_path):
+    folder = shutil.copytree(result.folder, tmp_path / "out")
+    cell = result.cells.query("status == 'border' and image == 'ward 2/a'").iloc[0]
+    with (folder / "corrections.csv").open("a") as file:
+        file.write(f"{cell.image},{cell.x},{cell.y},sickle\n")
+    with opened(browser, open_analysis(folder).folder / page_name(TWO)) as page:
+        assert "present 1 named by a person" in page.inner_text("#findings")
+        assert "sickle" not in page.inner_text("#none-found")
+        page.click("#named-uncounted .tile")
+        expect(page.locator(".caption")).to_contain_text(
+            f"Cell {cell.cell}: not counted, cut by the edge; named sickle"
+        )
+
+
 def test_in_jupyterlab_it_shows_its_pictures_or_says_why_not(browser, result, tmp_path):
     shutil.copytree(result.folder, tmp_path / "out")
     with jupyterlab_page(browser, tmp_path, "out/report.html") as lab:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..classes import NOT_A_CELL
 from .apply_corrections import ON_ANOTHER_PICTURE
 from .drawing import Mark, Sketch, data_url, overlay
 from .folder import OutputFolder
@@ -97,7 +98,7 @@ def shown_picture(report: Report, picture: Row) -> ShownPicture:
         kinds=[method.kind_of[kind] for kind in zip(statuses, names, strict=True)],
         traits=[bits[own] * (status == "counted") for own, status in zip(traits, statuses, strict=True)],
         sure=[round(100 * confidence) for confidence in cells["morphology_confidence"].tolist()],
-        corrected=cells["corrected"].nonzero()[0].tolist(),
+        corrected={at: names[at] * (statuses[at] != NOT_A_CELL) for at in cells["corrected"].nonzero()[0].tolist()},
     )
 
 

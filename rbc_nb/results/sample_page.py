@@ -9,9 +9,8 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ..data.file_names import lasting_name
 from .drawing import Sketch, cut_cells, data_url
@@ -38,7 +37,7 @@ class ShownPicture(NamedTuple):
     kinds: list[int]  # places in `Method.marks`
     traits: list[int]  # a bit for each of `Method.traits`
     sure: list[int]  # per cent
-    corrected: list[int]  # the indices of the cells that a person named
+    corrected: dict[int, str]  # by its index, the class that a person gave a cell; empty if it was removed
 
 
 SketchOf = Callable[[str], Sketch]  # from a picture's name
@@ -56,25 +55,29 @@ class Example(NamedTuple):
     url: str
 
 
-def _draw_cells(pictures: Sequence[ShownPicture], method: Method) -> dict[str, list[tuple[int, int]]]:
-    """For each class and trait, the place of the picture and the index of a few of its counted cells."""
-    used = [picture if picture.quality == "ok" else picture._replace(kinds=[], traits=[]) for picture in pictures]
-    cells = [(place, cell) for place, picture in enumerate(used) for cell in range(len(picture.kinds))]
-    kinds = np.array([kind for picture in used for kind in picture.kinds], int)
-    traits = np.array([bits for picture in used for bits in picture.traits], int)
-    members = {name: kinds == kind for kind, name in enumerate(method.classes)}
-    members |= {name: traits >> bit & 1 for bit, name in enumerate(method.traits)}
-    drawn = {}
-    for name, is_member in members.items():
-        found = is_member.nonzero()[0]
-        count = min(_EXAMPLES, len(found))
-        drawn[name] = [cells[found[(2 * step + 1) * len(found) // (2 * count)]] for step in range(count)]
-    return drawn
+def _members(pictures: Sequence[ShownPicture], method: Method) -> dict[str, list[tuple[int, int]]]:
+    """The places and indices of each class's and trait's cells, and under "" of those named but not counted."""
+    members: dict[str, list[tuple[int, int]]] = {name: [] for name in (*method.classes, *method.traits, "")}
+    traits_in = cache(lambda bits: [name for bit, name in enumerate(method.traits) if bits >> bit & 1])
+    for place, picture in enumerate(pictures):
+        for index, (kind, bits) in enumerate(zip(picture.kinds, picture.traits, strict=True)):
+            if picture.quality == "ok" and kind < len(method.classes):
+                for name in (method.classes[kind], *traits_in(bits)):
+                    members[name].append((place, index))
+            elif picture.corrected.get(index):
+                members[""].append((place, index))
+    return members
+
+
+def _at_even_steps(cells: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    count = min(_EXAMPLES, len(cells))
+    return [cells[(2 * step + 1) * len(cells) // (2 * count)] for step in range(count)]
 
 
 def examples(pictures: Sequence[ShownPicture], method: Method, sketch_of: SketchOf) -> dict[str, list[Example]]:
     """A few cells of each of a `method`'s classes and traits, cut from the sketches of some `pictures`."""
-    drawn, wanted, cut = _draw_cells(pictures, method), defaultdict(list), {}
+    drawn = {name: _at_even_steps(cells) for name, cells in _members(pictures, method).items()}
+    wanted, cut = defaultdict(list), {}
     for place, cell in sorted({cell for cells in drawn.values() for cell in cells}):
         wanted[place].append(cell)
     for place, cells in wanted.items():

@@ -42,7 +42,7 @@ async function loadSketch({ sketch: [name, place] }) {
 
 // Cells. One is a picture and an index into its arrays.
 const isCounted = (picture, index) => picture.kinds[index] < classes.length;
-const isCorrected = (picture, index) => picture.corrected.includes(index);
+const isCorrected = (picture, index) => index in picture.corrected;
 const label = name => name.replace("shape_", "shape: ");
 const ofKind = kind => (picture, index) => picture.kinds[index] === kind;
 const withTrait = place => (picture, index) => picture.traits[index] >> place & 1;
@@ -55,7 +55,7 @@ function cellsOf(pictures, test) {
 
 function describe({ picture, index }) {
   const [name] = marks[picture.kinds[index]];
-  if (!isCounted(picture, index)) return `Cell ${index + 1}: not counted, ${name}`;
+  if (!isCounted(picture, index)) return `Cell ${index + 1}: not counted, ${name}${picture.corrected[index] ? `; named ${picture.corrected[index]} by a person` : ""}`;
   const others = traits.filter((_, place) => withTrait(place)(picture, index)).map(label);
   return [`Cell ${index + 1}: ${name} (${isCorrected(picture, index) ? "corrected" : `${picture.sure[index]}% sure`})`, ...others].join(", ");
 }
@@ -120,7 +120,7 @@ async function paint(tiles) {
 function fullGallery(name, cells) {
   const left = cells.toSorted((a, b) => a.picture.sure[a.index] - b.picture.sure[b.index]);
   const more = make("button", { className: "link" });
-  const gallery = make("div", { className: "gallery all", role: "toolbar", ariaLabel: `All cells of ${label(name)}` }, more);
+  const gallery = make("div", { className: "gallery all", role: "toolbar", ariaLabel: `All cells: ${label(name)}` }, more);
   function addPage() {
     const tiles = left.splice(0, PAGE).map(cell => ({ cell, canvas: make("canvas", { width: TILE_PIXELS, height: TILE_PIXELS }) }));
     const buttons = tiles.map(({ cell, canvas }) => activate(make("button", { className: `tile${isCorrected(cell.picture, cell.index) ? " corrected" : ""}` }, canvas), cell));
@@ -136,10 +136,15 @@ function fullGallery(name, cells) {
   return make("tr", { className: "full" }, make("td", { colSpan: 5 }, make("small", {}, "The least certain morphology first."), gallery));
 }
 
-function setUpGallery(row) {
-  const name = row.dataset.class, gallery = row.querySelector(".gallery");
+// The cells behind a class's percentage. Without a name, those that a person named and that are in no percentage.
+function membersOf(name) {
+  if (!name) return cellsOf(pictures, (picture, index) => picture.corrected[index] && !(picture.quality === "ok" && isCounted(picture, index)));
   const test = classes.includes(name) ? ofKind(classes.indexOf(name)) : withTrait(traits.indexOf(name));
-  const cells = cellsOf(pictures.filter(({ quality }) => quality === "ok"), test);
+  return cellsOf(pictures.filter(({ quality }) => quality === "ok"), test);
+}
+
+function setUpGallery(row) {
+  const name = row.dataset.class, gallery = row.querySelector(".gallery"), cells = membersOf(name);
   for (const tile of gallery.children) {
     const [place, index] = tile.dataset.cell.split(" ").map(Number);
     activate(tile, { picture: pictures[place], index });
