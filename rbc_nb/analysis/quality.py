@@ -16,7 +16,7 @@ import pandas as pd
 from .edges import across_edges
 from .outline import outline
 from .profiles import block_step, profile_measures, rings
-from .stretch import angularity, find_stretch, hull_moments, probed, probed_moments, width_over_height
+from .stretch import angularity, elongations, find_stretch, hull_moments, probed, probed_moments
 from .view_measures import over_the_view
 from .without_cells import reason_without_cells
 from ..data.inputs import Picture, load
@@ -42,7 +42,7 @@ class Quality(NamedTuple):
     halo: float | None = None  # as a share of a cell's depth
     blocking: float | None = None  # the step between JPEG blocks, likewise
     stretch: float | None = None  # how many times too wide for its height a field is, which is undone
-    elongation: float | None = None  # the logarithm of width over height of a crop's cell
+    elongation: float | None = None  # the logarithm of the cells' width over their height that is left
 
 
 def _rounded(verdict: str, measures: Mapping[str, float]) -> Quality:
@@ -58,7 +58,7 @@ def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> 
         "clipped": profiles["clipped"].mean(),
         "halo": np.median(profiles["halo"]),
         "blocking": block_step(photo) / np.median(profiles["depth"]),
-        "stretch": find_stretch(moments),
+        **dict(zip(["stretch", "elongation"], find_stretch(moments), strict=True)),
     }
 
 # %% ../../nbs/6_analysis/02_quality.ipynb #cell-7
@@ -118,7 +118,7 @@ def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None]) -> 
     if not found:
         return [Quality("ok")] * len(crops)
     columns = profile_measures(np.concatenate([rings(crop, [cell.box]) for crop, cell in found]))
-    columns["elongation"] = np.log(width_over_height(hull_moments(cell.contour for _, cell in found)))
+    columns["elongation"] = elongations(hull_moments(cell.contour for _, cell in found))
     names = ("pallor", "clipped", "halo", "elongation")
     rows = iter(np.array([columns[name] for name in names], float).round(3).T.tolist())
     return [Quality("ok", **dict(zip(names, next(rows), strict=True))) if cell else Quality("ok") for cell in cells]
