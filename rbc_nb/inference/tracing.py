@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..imaging.preprocess import to_grey
 from ..imaging.regions import Regions, region_of
 from ..imaging.segment import cell_diameter
+from .frames import photo_window
 from .instances import Instance, all_instances, unet_instances, watershed_instances
 from .scale import find_diameter, typical_width
 from .unet_maps import CELL, Maps
@@ -138,6 +139,18 @@ def _trace_with_watershed(image: np.ndarray) -> Traced:
     return _in_one_batch(watershed_instances(image, diameter) if diameter else (), image.shape, diameter)
 
 # %% ../../nbs/3_inference/04_tracing.ipynb #cell-15
+def _within_frames(image: np.ndarray, trace_photo: Callable[[np.ndarray], Traced]) -> Traced:
+    rows, columns = photo_window(image)
+    traced = trace_photo(photo := image[rows, columns])
+    if photo.shape == image.shape:
+        return traced
+    regions, cells = Regions(image.shape), traced.cells.copy()
+    for number, region in zip(traced.regions.numbers, traced.regions.cells, strict=True):
+        regions.add(number, region.moved(columns.start, rows.start))
+    cells[["x", "y", *BOX]] += [columns.start, rows.start] * 3
+    return Traced(regions, traced.diameter, cells)
+
+# %% ../../nbs/3_inference/04_tracing.ipynb #cell-17
 _PROBE, _ENOUGH = 3072, 30  # pixels; cells
 
 
@@ -164,6 +177,6 @@ def trace_cells(image: np.ndarray | Scan, *, segmenter: str | Model = "unet") ->
         model = segmenter if isinstance(segmenter, Model) else load_model(segmenter)
         trace_photo, find = partial(_trace_with_unet, model=model), partial(unet_instances, model=model)
     if not is_scan(image.shape):
-        return trace_photo(image[:, :])
+        return _within_frames(image[:, :], trace_photo)
     diameter = _scan_diameter(image, trace_photo)
     return _assemble(_tile_by_tile(image, diameter, find) if diameter else (), image.shape, diameter)
