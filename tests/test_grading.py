@@ -9,9 +9,10 @@ import pytest
 
 from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
-from rbc_nb.results.grading import ICSH, load_rules, read_thresholds
+from rbc_nb.results.grading import ICSH, Rules, load_rules, read_thresholds
 from rbc_nb.results.schema import MEASURED, RunSettings, names_dtype, side_by_side, typed_table
-from rbc_nb.results.tables import image_table, sample_table
+from rbc_nb.results.samples import sample_table
+from rbc_nb.results.tables import image_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]
 FALSE_CALLS = {"sickle": 0.2, "schistocyte": 0.3, "spherocyte": 5}
@@ -30,22 +31,22 @@ def field(cells, **counts):
 
 
 def table(rows):
-    return side_by_side(*(typed_table(pd.DataFrame(rows), half) for half in (MEASURED, names_dtype(MORPHOLOGIES))))
+    """A cell without a place of its own lies far from all others."""
+    cells = pd.DataFrame([{"x": 100 * index, "y": 0} | row for index, row in enumerate(rows)])
+    return side_by_side(*(typed_table(cells, half) for half in (MEASURED, names_dtype(MORPHOLOGIES))))
 
 
-def sample(*fields, verdicts=(), false_calls=FALSE_CALLS, thresholds=None, pixel_size=None):
+def sample(*fields, verdicts=(), measures=(), false_calls=FALSE_CALLS, thresholds=None, pixel_size=None, rules=None):
     """The row of samples.csv for some pictures' stored cells."""
 
     def recall(image, part):
-        return (
-            table(fields[image])
-            if part == "cells"
-            else json.dumps({"verdict": dict(enumerate(verdicts)).get(image, "ok")})
-        )
+        facts = {"verdict": dict(enumerate(verdicts)).get(image, "ok"), "diameter": 30}
+        return table(fields[image]) if part == "cells" else json.dumps(facts | dict(enumerate(measures)).get(image, {}))
 
     pictures = pd.DataFrame({"image": range(len(fields)), "checksum": range(len(fields)), "sample": "p", "error": ""})
-    settings, rules = RunSettings(pixel_size=pixel_size), load_rules({"false_calls": false_calls}, KNOWN, thresholds)
-    return sample_table(image_table(pictures, recall, MORPHOLOGIES, settings), rules, settings).iloc[0]
+    settings = RunSettings(pixel_size=pixel_size)
+    rules = rules or load_rules({"false_calls": false_calls}, KNOWN, thresholds)
+    return sample_table(image_table(pictures, recall, MORPHOLOGIES, rules, settings), rules, settings).iloc[0]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_sickle_cells_below_every_grade_are_present():
 
 
 def test_sizes_need_a_plausible_pixel_size_and_come_with_their_spread():
-    diameters = [[5.5] * 300 + [7.0] * 300, [8.0] * 500]
+    diameters = [[5.5] * 300 + [8.0] * 300, [7.0] * 500]
     fields = [[line("normal", diameter)[0] for diameter in part] for part in diameters]
     row, unsized = sample(*fields, pixel_size=0.1), sample(*fields)
     assert row.grade_microcyte == "3+" and row.diameter_um_sd == round(np.concatenate(diameters).std(), 2)
@@ -175,3 +176,61 @@ def test_a_sickle_cell_that_a_person_named_is_present_though_it_is_not_counted(s
 def test_a_lab_sheet_grades_a_class_as_the_model_spells_it(tmp_path):
     (tmp_path / "lab.csv").write_text("class,1+,2+,3+\nsickle,1,3,8\n")
     assert list(load_rules({"classes": ["Sickle"]}, ["Sickle", *KNOWN], tmp_path / "lab.csv").thresholds) == ["Sickle"]
+
+
+def test_a_class_is_graded_on_the_pictures_that_do_not_spoil_it():
+    good, bright = field(600, target=6, sickle=12), field(600, target=300, sickle=12)
+    row = sample(bright, good, good, measures=[{"clipped": 1}])
+    assert (row.grade_target, row.pct_target, row.count_target, row.not_assessed) == ("0", 1, 12, "")
+    assert row.cells == 1800 and row.count_sickle == 36 and "overexposed" in row.from_fewer_pictures in row.note
+
+
+def test_without_enough_such_pictures_it_is_not_assessed():
+    row = sample(field(600, target=300, sickle=12), field(600, sickle=12), measures=[{"clipped": 1, "halo": 0.5}])
+    assert (row.grade_target, row.grade_hypochromic, row.grade_sickle, row.grade_teardrop) == ("", "", "2+", "0")
+    assert "target: overexposed and sharpened" in row.not_assessed and f"Not assessed: {row.not_assessed}." in row.note
+
+
+def test_crops_are_judged_together_so_that_none_is_set_aside_for_its_class():
+    crops = [line("spherocyte")] * 5 + [line("normal")] * 5
+    assert sample(*crops, measures=[{"pallor": 0}] * 5 + [{"pallor": 1}] * 5).not_assessed == ""
+    assert sample(*crops, measures=[{"pallor": 0}] * 10).not_assessed == "spherocyte: thin end or spherocytosis"
+
+
+@pytest.mark.parametrize(("zoomed", "grade"), [(0, "0"), (1, "0"), (2, ""), (3, ""), (4, "")])
+@pytest.mark.parametrize("zoom", [0.8, 1.2])
+def test_fields_at_another_zoom_give_no_grade_of_size(zoomed, grade, zoom):
+    fields = [line("normal", 7.5 * zoom) * 210] * zoomed + [line("normal") * 210] * (6 - zoomed)
+    row = sample(*fields, pixel_size=0.25)
+    assert (row.grade_microcyte, row.grade_macrocyte, row.grade_target) == (grade, grade, "0")
+    assert ("mixed magnifications" in row.note) == bool(zoomed)
+
+
+def at(places, morphology="sickle", **options):
+    return [line(morphology, **options)[0] | {"x": x, "y": y} for x, y in places]
+
+
+@pytest.mark.parametrize("false_calls", [FALSE_CALLS, {}])
+@pytest.mark.parametrize("step", [(40, 0), (0, 40), (30, -30)])
+def test_one_fibre_is_no_evidence(step, false_calls):
+    fibre = at((500 + n * step[0] + n % 2, 900 + n * step[1] + n % 3) for n in range(7))
+    row = sample(field(60) + fibre, false_calls=false_calls)
+    assert row.sickle_cells == "doubtful" and "at 1 place" in row.note
+    assert sample(field(67, sickle=7), false_calls=false_calls).sickle_cells == "present"
+
+
+def test_slivers_around_a_clump_are_no_evidence():
+    clump = at(((30 * n, 500) for n in range(60)), "normal", status="overlap")
+    slivers = at(((100 * n, 525) for n in range(15)), "schistocyte")
+    row = sample(field(1000) + clump + slivers)
+    assert (row.grade_schistocyte, row.held_back, row.cells_clear) == ("0", "schistocyte", 1000)
+    assert sample(field(1000) + slivers).grade_schistocyte == "2+"
+
+
+def test_stored_rules_decide_which_defects_and_places_count():
+    now = load_rules({"false_calls": FALSE_CALLS}, KNOWN)
+    stored = json.loads(json.dumps(now.describe()))
+    earlier = {key: stored[key] for key in ("source", "thresholds", "false_calls")}
+    cells = field(1000, echinocyte=300) + at((40 * n, 900) for n in range(9))
+    rows = [sample(cells, measures=[{"diameter": 21}], rules=Rules.described(data)) for data in (stored, earlier)]
+    assert [(row.grade_echinocyte, row.sickle_cells) for row in rows] == [("", "doubtful"), ("3+", "present")]

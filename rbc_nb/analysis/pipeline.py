@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .quality import Quality, judge, overall
+from .quality import Quality, judge, judge_crops, overall
+from .stretch import unstretched
 from ..data.images import Scan
 from ..data.inputs import Picture, load, open_picture
 from ..data.tiles import BOX, central_point, is_scan
@@ -29,10 +30,14 @@ from ..results.masks import encode_mask
 from ..results.schema import MEASURED, NORMAL_UM, Findings, RunSettings, pack, typed_table
 
 # %% ../../nbs/6_analysis/03_pipeline.ipynb #cell-5
-def sizes(area: np.ndarray, pixel_size: float | None) -> dict[str, np.ndarray]:
-    """The columns `size` and `diameter_um` for cells of some areas in pixels. Both are empty without a pixel size."""
+_LEAST_COMPACT = 0.8
+
+
+def sizes(area: np.ndarray, compactness: np.ndarray, pixel_size: float | None) -> dict[str, np.ndarray]:
+    """The columns `size` and `diameter_um` for cells with these features. Both are empty without a pixel size."""
     diameter = equivalent_diameter(area) * (pixel_size or np.nan)
-    classes = {"microcyte": diameter < NORMAL_UM[0], "macrocyte": diameter > NORMAL_UM[1], "normal": diameter > 0}
+    small = (diameter < NORMAL_UM[0]) & (compactness > _LEAST_COMPACT)
+    classes = {"microcyte": small, "macrocyte": diameter > NORMAL_UM[1], "normal": diameter > 0}
     return {"size": np.select(list(classes.values()), list(classes), ""), "diameter_um": diameter}
 
 # %% ../../nbs/6_analysis/03_pipeline.ipynb #cell-8
@@ -56,7 +61,8 @@ def _examined(columns: dict[str, np.ndarray], reading: Reading, pixel_size: floa
     probabilities = np.empty(len(reading.shape), dtype)
     for name, values in answers.items():
         probabilities[name] = values
-    return Examined(typed_table(columns | sizes(columns["area"], pixel_size), MEASURED), probabilities)
+    sized = sizes(columns["area"], columns["compactness"], pixel_size)
+    return Examined(typed_table(columns | sized, MEASURED), probabilities)
 
 # %% ../../nbs/6_analysis/03_pipeline.ipynb #cell-9
 def _parts(image: np.ndarray | Scan, traced: Traced) -> Iterator[tuple[np.ndarray, Outlines, Regions]]:
@@ -81,10 +87,10 @@ def examine_field(image: np.ndarray | Scan, settings: RunSettings) -> tuple[Trac
     traced, model = trace_cells(image, segmenter=settings.segmenter), load_model(settings.model)
     readings, features, qualities = [], [], []
     for pixels, outlines, regions in _parts(image, traced):
-        reading = read_field(pixels, outlines, model)
+        qualities.append(quality := judge(pixels, outlines))
+        reading = read_field(*unstretched(pixels, outlines, quality.stretch or 1), model)
         readings.append(reading._replace(embedding=reading.embedding[:, :0].copy()))  # too large to keep for a scan
         features.append(measure(pixels, regions))
-        qualities.append(judge(pixels, outlines))
     measured, counts = pd.concat(features), [len(part) for part in features]
     quality, order = overall(qualities, counts), measured.cell.to_numpy().argsort()
     unfit = np.repeat([quality.verdict == "ok" != part.verdict for part in qualities], counts)[order]
@@ -137,11 +143,11 @@ def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[F
     crops, diameter = [load(picture) for picture in pictures], settings.crop_diameter or 0
     cells, tables = examine_crops(crops, settings)
     findings = []
-    for place, (crop, cell) in enumerate(zip(crops, cells, strict=True)):
+    for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells), strict=True)):
         corners = polygon(cell or region_of(np.ones(crop.shape[:2], bool)))
         row = Examined(*(table[place : place + 1] for table in tables))
         drawing = sketch(crop, [corners], diameter, least=_CROP_PIXELS)
-        findings.append(_findings(crop, diameter, Quality("ok"), row, drawing))
+        findings.append(_findings(crop, diameter, quality, row, drawing))
     return findings
 
 # %% ../../nbs/6_analysis/03_pipeline.ipynb #cell-17

@@ -7,7 +7,7 @@ __all__ = ['VERDICTS', 'MOST_EDGE_WIDTH', 'MOST_COVER', 'MOST_CONTACT', 'Quality
 # %% ../../nbs/6_analysis/02_quality.ipynb #cell-2
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -45,11 +45,12 @@ class Quality(NamedTuple):
     elongation: float | None = None  # the logarithm of the cells' width over their height that is left
 
 
-def _rounded(verdict: str, measures: Mapping[str, float]) -> Quality:
-    return Quality(verdict, **{name: round(float(value), 3) for name, value in measures.items()})
+def _rounded(verdict: str, measures: Mapping[str, Any]) -> Quality:
+    """A verdict with those of some measures that were taken."""
+    return Quality(verdict, **{name: round(float(value), 3) for name, value in measures.items() if pd.notna(value)})
 
 
-def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> dict[str, float]:
+def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> dict[str, Any]:
     """The measures that come from a few dozen cells of a picture, whose `photo` is the part within its frames."""
     profiles, moments = profile_measures(rings(image, probed(outlines)[:, 1:])), probed_moments(outlines)
     return {
@@ -70,7 +71,7 @@ _FEWEST_FLAT = 20
 
 def _is_feathered_end(measures: Mapping[str, float], statuses: np.ndarray) -> bool:
     """Whether many flat cells press on each other. Those in rouleaux do not, but overlap."""
-    counted, overlapping = (np.count_nonzero(statuses == status) for status in ("counted", "overlap"))
+    counted, overlapping = (int(np.sum(statuses == status)) for status in ("counted", "overlap"))
     pressed = measures["angularity"] > _PRESSED and measures["cover"] + measures["contact"] > _CLOSE
     return bool(pressed and measures["pallor"] < _FLAT and counted >= max(_FEWEST_FLAT, 2 * overlapping))
 
@@ -107,9 +108,7 @@ def overall(parts: Sequence[Quality], cells: Sequence[int]) -> Quality:
     if not measured:
         return Quality(verdict)
     means = np.average(np.array([parts[at][1:] for at in measured], float), axis=0, weights=np.take(cells, measured))
-    return _rounded(
-        verdict, {name: mean for name, mean in zip(Quality._fields[1:], means, strict=True) if mean == mean}
-    )
+    return _rounded(verdict, dict(zip(Quality._fields[1:], means, strict=True)))
 
 # %% ../../nbs/6_analysis/02_quality.ipynb #cell-13
 def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None]) -> list[Quality]:

@@ -12,6 +12,7 @@ import numpy as np
 from ..data.tiles import BOX
 from ..imaging.regions import largest_contour
 from ..inference.tracing import Outlines
+from ..results.defects import FEW_CELLS
 
 # %% ../../nbs/6_analysis/34_stretch.ipynb #cell-5
 _CELLS_PROBED = 64
@@ -61,16 +62,15 @@ def _share_round(moments: np.ndarray, stretch: float) -> float:
     return float(np.mean(mean + spread < _ROUND**2 * (mean - spread)))
 
 
-def find_stretch(moments: np.ndarray) -> tuple[float, float]:
-    """How many times too wide a picture is, given its cells' `hull_moments`, and the elongation that this leaves."""
+def find_stretch(moments: np.ndarray) -> tuple[float, float | None]:
+    """How many times too wide a picture is, given its cells' `hull_moments`, and else their elongation."""
     ratios = elongations(moments)
-    if len(ratios) < _FEWEST_CELLS or abs(shift := float(np.median(ratios))) < _LEAST_ELONGATION:
-        return 1, 0
+    shift = float(np.median(ratios))
     error = 1.86 * max(np.median(np.abs(ratios - shift)), 0.04) / np.sqrt(len(ratios))  # of a median
-    if abs(shift) < _LEAST_Z * error:
-        return 1, 0
+    if abs(shift) < max(_LEAST_ELONGATION, _LEAST_Z * error) or len(ratios) < _FEWEST_CELLS:
+        return 1, shift if len(ratios) < FEW_CELLS else 0
     is_stretched = _share_round(moments, np.exp(shift)) >= max(_LEAST_ROUND, _share_round(moments, 1) + _LEAST_ROUNDED)
-    return (float(np.exp(shift)), 0) if is_stretched else (1, shift)
+    return (float(np.exp(shift)), None) if is_stretched else (1, shift)
 
 # %% ../../nbs/6_analysis/34_stretch.ipynb #cell-13
 def unstretched(image: np.ndarray, outlines: Outlines, stretch: float) -> tuple[np.ndarray, Outlines]:

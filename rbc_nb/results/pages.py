@@ -14,11 +14,11 @@ import jinja2
 
 from ..classes import TRAITS
 from ..data.inputs import count_of
+from .defects import is_implausible
 from .drawing import UNCOUNTED, Mark, marks
 from .grading import GRADES, LEAST_CELLS, Rules
 from .schema import NORMAL_UM
 from .summary import not_assessed
-from .tables import is_implausible
 
 # %% ../../nbs/4_results/21_pages.ipynb #cell-5
 def _css_text(text: str) -> str:

@@ -28,9 +28,10 @@ from .masks import erase_cells, mask_name
 from .migration import upgraded
 from .records import RUN, Listed, finished_run, read_listing, remove_other_listings, write_listing
 from .report import Report, overview, stage_sample_pages
+from .samples import sample_table
 from .schema import COLUMNS, MEASURED, RunSettings, batches, names_dtype, side_by_side
 from .stored_cells import EditableCells, replaced
-from .tables import image_table, sample_table
+from .tables import image_table
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-5
 SUMMARIES = ("cells.csv", "images.csv", "samples.csv", "report.html", RUN)
@@ -100,7 +101,8 @@ class ResultsStore(EditableCells):
         """The rows of images.csv for some `images`."""
         rows = [(name, *self.listing[name][:3]) for name in images]
         pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum"])
-        return image_table(pictures, self.recall, self.run["classes"], _settings(self.run))
+        rules = Rules.described(self.run["grading"])
+        return image_table(pictures, self.recall, self.run["classes"], rules, _settings(self.run))
 
     def grade(self, images: pd.DataFrame) -> pd.DataFrame:
         """The rows of samples.csv for some rows of `images`."""

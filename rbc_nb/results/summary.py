@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ..classes import SIZES, class_key
 from ..data.inputs import count_of
-from .grading import Rules
-from .tables import is_implausible
+from .defects import is_implausible
+from .grading import Places, Rules
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-5
 def natural_key(name: str) -> tuple[str, str]:
@@ -85,7 +85,11 @@ def _line(row: Mapping[str, Any], name: str, rules: Rules) -> Line:
     hits, corrected = int(row[f"count_{name}"]), row.get(f"corrected_{name}", 0)
     if abs((exact := 100 * hits / row["cells"]) - percent) < 1e-4:  # unless some pictures were passed over for it
         percent = round(exact, 9)  # the table has only four decimals
-    grade, doubtful = row.get(f"grade_{name}", ""), corrected < hits and rules.doubtful(name, hits, row["cells"])
+    places = Places(row[f"places_{name}"], row["cells_clear"]) if f"places_{name}" in row else None
+    grade, doubtful = (
+        row.get(f"grade_{name}", ""),
+        corrected < hits and rules.doubtful(name, hits, row["cells"], places),
+    )
     reached, why_none = rules.reached(name, percent), "not graded" if _is_ungradable(name) else NOT_ASSESSED
     return Line(
         name,
