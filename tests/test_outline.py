@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from rbc_nb.analysis import outline as module
 from rbc_nb.analysis.outline import outline
 from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
@@ -19,6 +18,7 @@ from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.tiles import BOX
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
+from rbc_nb.inference import tracing
 from rbc_nb.inference.tracing import SEGMENTERS
 from rbc_nb.models.store import load_model
 
@@ -85,7 +85,7 @@ def test_resolution_does_not_matter(field, found):
 
 
 def test_tiles_neither_lose_nor_double_cells(field, found, monkeypatch):
-    monkeypatch.setattr(module, "_TILE", 150)
+    monkeypatch.setattr(tracing, "_TILE", 150)
     tiled = outline(field.image)
     assert f1(found.cells, tiled) > 0.98
     assert (tiled.cells.status == "border").sum() == pytest.approx((found.cells.status == "border").sum(), abs=2)

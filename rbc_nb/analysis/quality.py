@@ -65,14 +65,17 @@ def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> 
 # %% ../../nbs/6_analysis/02_quality.ipynb #cell-7
 MOST_EDGE_WIDTH, MOST_COVER, MOST_CONTACT = 0.17, 0.74, 0.6
 _LEAST_EXPLAINED, _DARK, _BLACK, _HANDFUL = 0.45, 1.0, 2.0, 8
-_FLAT, _PRESSED, _CLOSE = 0.25, 0.33, 0.6  # limits on pallor, angularity, and cover and contact together
+_FLAT, _PRESSED, _CLOSE = 0.25, 0.25, 0.6  # limits on pallor, angularity, and cover and contact together
 _FEWEST_FLAT = 20
 
 
 def _is_feathered_end(measures: Mapping[str, float], statuses: np.ndarray) -> bool:
     """Whether many flat cells press on each other. Those in rouleaux do not, but overlap."""
     counted, overlapping = (int(np.sum(statuses == status)) for status in ("counted", "overlap"))
-    pressed = measures["angularity"] > _PRESSED and measures["cover"] + measures["contact"] > _CLOSE
+    corners = (
+        measures["angularity"] - 0.7 * measures["contact"]
+    )  # round cells that touch are cut apart by straight lines
+    pressed = corners > _PRESSED and measures["cover"] + measures["contact"] > _CLOSE
     return bool(pressed and measures["pallor"] < _FLAT and counted >= max(_FEWEST_FLAT, 2 * overlapping))
 
 

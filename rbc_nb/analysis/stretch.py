@@ -48,7 +48,7 @@ def angularity(moments: np.ndarray) -> np.ndarray:
 # %% ../../nbs/6_analysis/34_stretch.ipynb #cell-10
 _LEAST_ELONGATION, _LEAST_Z, _FEWEST_CELLS = 0.08, 4, 4
 _ROUND = 1.2  # length over width
-_LEAST_ROUND, _LEAST_ROUNDED = 0.3, 0.15  # the share of cells that must then be round, and that must have become so
+_LEAST_ROUND, _LEAST_ROUNDED = 0.4, 0.15  # the share of cells that must then be round, and that must have become so
 
 
 def elongations(moments: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ def _sample_row(
     rules: Rules,
     settings: RunSettings,
 ) -> dict[str, Any]:
-    """Complete what is `known` of a sample's row from the pictures that count, each with the classes that it has `spoilt`."""
+    """Complete what is `known` of a sample's row from the pictures that count, which say what they have `spoilt`."""
     row = known | {name: int(pictures[name].sum()) for name in ("cells", *OTHER_COUNTS)} | _pooled(pictures, names)
     chosen, causes = choose_pictures(pictures["spoilt"].tolist(), pictures["cells"])
     own = {name: {column: values[kept] for column, values in pictures.items()} for name, kept in chosen.items()}
@@ -142,8 +142,7 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
             "images_left_out": len(members) - len(used),
             SICKLE_UNCOUNTED: int(uncounted[members].sum()),
         }
-        row = _sample_row(
-            known, {name: values[used] for name, values in figures.items()}, names, graded, rules, settings
-        )
+        pictures = {name: values[used] for name, values in figures.items()}
+        row = _sample_row(known, pictures, names, graded, rules, settings)
         rows.append([row.get(name, np.nan) for name in columns])
     return pd.DataFrame(rows, columns=columns)
