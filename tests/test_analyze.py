@@ -240,7 +240,8 @@ def test_sizes_follow_the_pixel_size():
     true, small, absurd = (analyze(field().image, pixel_size=7.5 / 26 * scale, quiet=True) for scale in (1, 0.75, 10))
     assert true.cells.query("status == 'counted'")["size"].mode().tolist() == ["normal"]
     counted = small.cells.query("status == 'counted'")
-    assert ((counted["size"] == "microcyte") == (counted.compactness > 0.8)).all() and small.samples.pct_microcyte[0] >= 80
+    assert ((counted["size"] == "microcyte") == (counted.compactness > 0.8)).all()
+    assert small.samples.pct_microcyte[0] >= 80
     assert "Check --pixel-size" in absurd.samples.note[0] and "pixel-size" not in true.samples.note[0]
 
 

@@ -10,8 +10,8 @@ import pytest
 from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
 from rbc_nb.results.grading import ICSH, Rules, load_rules, read_thresholds
-from rbc_nb.results.schema import MEASURED, RunSettings, names_dtype, side_by_side, typed_table
 from rbc_nb.results.samples import sample_table
+from rbc_nb.results.schema import MEASURED, RunSettings, names_dtype, side_by_side, typed_table
 from rbc_nb.results.tables import image_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]
