@@ -214,6 +214,14 @@ def test_a_double_click_or_a_held_key_names_one_cell(page, widget):
     assert widget.saved() == ["teardrop", "acanthocyte", "teardrop"]
 
 
+def test_enter_on_a_button_that_goes_away_confirms_nothing(widget):
+    widget.press("4")
+    for role, name in (("button", "Undo"), ("tab", "normal")):
+        widget.root.get_by_role(role, name=name).focus()
+        widget.press("Enter", "Enter")
+        assert widget.saved() == []
+
+
 def test_a_key_before_the_next_cell_is_shown_is_refused_beside_the_cell(page, widget):
     with slow_kernel(page):
         page.keyboard.type("45")

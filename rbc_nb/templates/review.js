@@ -3,7 +3,7 @@ const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1, PATIENCE = 4000, CLASS_KE
 const LAYOUT = `
 <header>
   <select class="samples" aria-label="Sample"></select>
-  <span class="status" role="status"></span>
+  <span class="status" role="status" tabindex="-1"></span>
   <button data-do="undo" disabled>Undo <kbd>U</kbd></button>
 </header>
 <p class="problem notice" hidden></p>
@@ -117,7 +117,7 @@ class Review {
   constructor(model, root) {
     root.innerHTML = LAYOUT;
     Object.assign(this, { model, root, sample: null, chosen: null, order: [], page: 0, inGallery: true, toVisit: null });
-    Object.assign(this, { cells: new Map(), urls: new Map(), awaited: new Map(), queue: Promise.resolve(), waiting: 0 });
+    Object.assign(this, { cells: new Map(), tiles: new Map(), awaited: new Map(), queue: Promise.resolve(), waiting: 0 });
     this.field = new Field(this.part("svg"), id => this.act(() => this.choose(id, false)));
     this.act(() => this.start());
   }
@@ -192,7 +192,7 @@ class Review {
   }
 
   async refresh() {
-    const ids = [...this.urls.keys(), ...this.field.drawn?.keys() ?? []];
+    const ids = [...this.tiles.keys(), ...this.field.drawn?.keys() ?? []];
     const { given, findings } = await this.ask("refresh", ids, this.cells.get(this.chosen)?.picture ?? this.field.data?.picture ?? 0);
     ids.forEach((id, place) => this.cells.get(id).given = given[place]);
     this.findings = findings;
@@ -202,7 +202,8 @@ class Review {
 
   async start() {
     Object.assign(this, await this.ask("setup"));
-    const samples = [...new Set(this.pictures.map(([, sample]) => sample))], removed = this.marks.length - 1;
+    const samples = [...new Set(this.pictures.map(([, sample]) => sample))].sort(new Intl.Collator("en", { numeric: true }).compare);
+    const removed = this.marks.length - 1;
     const [bySample, byPicture] = [this.part(".samples"), this.part(".pictures")];
     bySample.append(new Option(`All samples (${number(samples.length)})`), ...samples.map(sample => new Option(sample)));
     bySample.onchange = () => this.act(() => this.openSample(samples[bySample.selectedIndex - 1] ?? null));
@@ -252,7 +253,7 @@ class Review {
   }
 
   pressed(event) {
-    const key = keyName(event), { target } = event, onControl = target.matches("button, summary");
+    const key = keyName(event), { target } = event, onControl = target.matches("button, summary, .status");
     // Of the notebook's own keys, only those that save and run get through.
     if (!["Ctrl+s", "Ctrl+Enter", "Shift+Enter"].includes(key)) event.stopPropagation();
     if (key === "Escape") return this.leave();
@@ -272,7 +273,7 @@ class Review {
   toggle(look) {
     this.part(`[data-do=${look}]`).ariaPressed = this.root.classList.toggle(look);
     this.field.refit();
-    if (look === "wide" && this.field.drawn?.has(this.chosen)) this.field.visit(this.chosen);
+    if (look === "wide") this.bringIntoSight();
   }
 
   // ---- Changes
@@ -283,14 +284,18 @@ class Review {
     return (this.inGallery ? places : places.reverse()).find(inSight);
   }
 
+  bringIntoSight() {
+    if (this.field.drawn?.has(this.chosen)) this.field.visit(this.chosen);
+    for (const part of [".findings", ".sides"]) this.part(part).scrollIntoView({ block: "nearest" });
+  }
+
   // Name the chosen cell, but only if it was on screen, as it now is, when the key went down.
   judge(event, kindOf) {
     if (event.detail > 1) return this.refuse("A double-click counts once.");
     if (this.waiting || event.timeStamp < this.shownAt) return this.refuse("Not recorded: that came before this cell was shown.");
     if (this.chosen === null) return this.refuse(`Not recorded: ${this.ended ? "the gallery has ended" : "no cell is chosen"}.`);
     if (!this.chosenInSight()) {
-      if (this.field.drawn?.has(this.chosen)) this.field.visit(this.chosen);
-      this.part(".sides").scrollIntoView({ block: "nearest" });
+      this.bringIntoSight();
       return this.refuse("Not recorded: this cell was out of sight.");
     }
     const cell = this.cells.get(this.chosen), change = [cell.id, kindOf(cell), cell.given];
@@ -350,7 +355,8 @@ class Review {
   async showPage(order, page) {
     const tiles = await this.ask("tiles", order.slice(page * PAGE, (page + 1) * PAGE));
     this.keep(tiles);
-    Object.assign(this, { page, urls: new Map(tiles.map(({ id, url }) => [id, url])) });
+    Object.assign(this, { page, tiles: new Map(tiles.map(({ id, url }) => [id, this.makeTile(id, url)])) });
+    this.part(".gallery").replaceChildren(...this.tiles.values());
   }
 
   async goTo(place) {
@@ -400,26 +406,31 @@ class Review {
 
   // Elements are replaced only if they have changed: a click is lost if its target goes between press and release.
   update(selector, elements) {
-    const parent = this.part(selector), before = [...parent.children], focused = parent.contains(document.activeElement);
+    const parent = this.part(selector), before = [...parent.children];
     elements.forEach((element, place) => !before[place] ? parent.append(element) : before[place].isEqualNode(element) || before[place].replaceWith(element));
     for (const extra of before.slice(elements.length)) extra.remove();
-    if (focused && !parent.contains(document.activeElement)) this.root.focus({ preventScroll: true });
   }
 
   paint() {
-    const cell = this.cells.get(this.chosen), focused = document.activeElement;
+    const cell = this.cells.get(this.chosen), focused = this.root.querySelector(":focus");
     this.paintNotices();
     this.paintGallery();
     this.paintFindings();
     this.part(".caption").textContent = cell ? `${this.pictures[cell.picture][0]}. ${this.describe(cell)}` : this.ended ? "That was the gallery's last cell." : "No cell is chosen.";
     for (const button of this.part(".labels").children) button.disabled = !cell;
-    if (this.root.contains(focused) && (focused.disabled || focused.closest("[hidden]"))) this.root.focus({ preventScroll: true });
+    if (focused) this.keepFocus(focused);
     if (this.field.data) {
       if (!this.waiting || focused !== this.part(".pictures")) this.part(".pictures").value = this.field.data.picture;
       this.field.paint(this.cells, this.marks, each => this.describe(each), this.chosen);
     }
     this.placeRefusal();
     this.noteShown();
+  }
+
+  // If a focused button goes, the keys stay in the widget, but not where one more Enter would confirm a cell.
+  keepFocus(focused) {
+    if (focused.isConnected && !focused.disabled && !focused.closest("[hidden]")) return;
+    (this.part(`[role=tab][value="${focused.value}"]`) ?? this.part(".status")).focus({ preventScroll: true });
   }
 
   // Note when the chosen cell, in its present state and place, reaches the screen.
@@ -453,19 +464,24 @@ class Review {
     const tab = (kind, name, count) => count || kind === this.kind || kind === CORRECTED
       ? make("button", { role: "tab", value: kind, ariaSelected: kind === this.kind, onclick: () => open(kind) }, `${name} `, make("b", {}, number(count))) : [];
     this.update(".tabs", [...this.marks.flatMap(([name], kind) => tab(kind, name, counts[kind])), tab(CORRECTED, "✓ corrected", corrected)].flat());
-    this.update(".gallery", [...this.urls].map(([id, url]) => this.tile(id, url)));
+    for (const [id, tile] of this.tiles) this.paintTile(id, tile);
     this.part(".range").textContent = !this.order.length ? "No such cells."
-      : `${number(first + 1)}–${number(first + this.urls.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : ", the least certain first"}`;
+      : `${number(first + 1)}–${number(first + this.tiles.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : ", the least certain first"}`;
     this.part("[data-do=earlier]").disabled = !this.page;
     this.part("[data-do=later]").disabled = first + PAGE >= this.order.length;
   }
 
-  tile(id, url) {
+  makeTile(id, url) {
+    const picture = make("img", { src: url, alt: "", draggable: false, decoding: "sync" });
+    return make("div", { role: "option", onclick: () => this.act(() => this.choose(id, true)) }, picture, make("span", {}, ""));
+  }
+
+  paintTile(id, tile) {
     const cell = this.cells.get(id), given = cell.given === null ? null : this.marks[cell.given];
     const look = !given ? "" : cell.given === this.marks.length - 1 ? "corrected removed" : "corrected";
     const title = `${this.pictures[cell.picture][0]}\n${this.describe(cell)}`;
-    return make("div", { className: `tile ${look}`, role: "option", ariaSelected: id === this.chosen, title, onclick: () => this.act(() => this.choose(id, true)) },
-      make("img", { src: url, alt: "", draggable: false, decoding: "sync" }), make("span", {}, given ? `✓ ${given[0]}` : `${cell.percent}%`));
+    Object.assign(tile, { className: `tile ${look}`, ariaSelected: id === this.chosen, title });
+    tile.lastChild.firstChild.data = given ? `✓ ${given[0]}` : `${cell.percent}%`;
   }
 
   paintFindings() {
