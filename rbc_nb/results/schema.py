@@ -54,8 +54,8 @@ def _joined_dtype(left: np.dtype, right: np.dtype) -> np.dtype:
 
 def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """One table with the columns of two that have the same rows."""
-    rows = np.concatenate([table.view(np.uint8).reshape(-1, table.itemsize) for table in (left, right)], axis=1)
-    return rows.ravel().view(_joined_dtype(left.dtype, right.dtype))
+    halves = [np.frombuffer(table, np.uint8).reshape(-1, table.itemsize) for table in (left, right)]
+    return np.frombuffer(np.concatenate(halves, axis=1), _joined_dtype(left.dtype, right.dtype))
 
 # %% ../../nbs/4_results/11_schema.ipynb #cell-7
 @cache
