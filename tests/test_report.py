@@ -30,6 +30,7 @@ from rbc_nb import analyze, open_analysis
 from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.patients import PATIENTS, PIXEL_SIZE, thin_film, write_patients
+from rbc_nb.data.photo_changes import exposed
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.results import sample_page
 from rbc_nb.results.grading import ICSH, Rules, read_thresholds
@@ -187,7 +188,7 @@ def test_a_rounded_share_reaches_its_own_grade(threshold, offset, name):
 
 
 def test_what_is_not_graded_never_reads_as_zero(result):
-    cause = "teardrop, sickle: the photos are stretched"
+    cause, told = "teardrop, sickle: stretched", "sickle, teardrop (stretched)"
     rules = {name: limits for name, limits in read_thresholds(ICSH).items() if name != "target"}
     blank = dict.fromkeys(["grade_teardrop", "grade_sickle", "grade_target", "sickle_cells", "note"], "")
     with result.stored() as stored:
@@ -197,9 +198,9 @@ def test_what_is_not_graded_never_reads_as_zero(result):
         [page] = sample_pages(report)
         own, listing = words_in(page.render(lambda *pack: None)), words_in(overview(report))
     zeros = (zoe.filter(like="grade_") == "0").sum(axis=1).item()
-    assert re.search(rf"0 in {zeros} (other )?classes", listing) and f"Not assessed: {cause}. not assessed" in listing
+    assert re.search(rf"0 in {zeros} (other )?classes", listing) and f"Not assessed: {told} not assessed" in listing
     assert f"for lack of thresholds: target {zoe.pct_target.item():.1f}%" in listing
-    assert "Sickle cells not assessed" in own and "sickle not assessed" in own and cause[1:] in own
+    assert "Sickle cells not assessed" in own and "sickle not assessed" in own and told in own
     assert not re.search(r"(None found|0 in \d+)[^.]{0,40}:[a-z, ]*(teardrop|sickle|target)", own)
 
 
@@ -283,6 +284,20 @@ def test_a_gallery_holds_every_cell_behind_its_percentage(page, result):
         x, y, side = (float(frame.get_attribute(name)) for name in ("x", "y", "width"))
         assert abs(x + side / 2 - (cell.x_min + cell.x_max) / 2) < 3
         assert abs(y + side / 2 - (cell.y_min + cell.y_max) / 2) < 3
+
+
+def test_a_gallery_passes_over_the_pictures_that_its_count_does(browser, tmp_path):
+    rng = np.random.default_rng(0)
+    fields = [thin_film(PATIENTS["simulated-sickle"], rng)[0] for _ in range(6)]
+    pictures = {f"p/{number}": field for number, field in enumerate(fields)} | {"p/bright": exposed(fields[0], 1)}
+    row = analyze(pictures, tmp_path, jobs=1, quiet=True).samples.iloc[0]
+    with opened(browser, tmp_path / page_name("p")) as page:
+        assert "Overexposed: p/bright. Left out of the count of" in page.inner_text("#left-out")
+        assert f"{row.pct_hypochromic:.1f}" in page.inner_text("[data-class=hypochromic]")
+        page.click("[data-class=hypochromic] .link")
+        assert page.locator(".all .tile").count() == row.count_hypochromic
+        assert page.locator("[data-class=sickle] [title^='p/bright']").count()
+        assert not page.locator("[data-class=hypochromic] [title^='p/bright'], .all [title^='p/bright']").count()
 
 
 def test_a_field_can_be_filtered_zoomed_and_moved(page, result):

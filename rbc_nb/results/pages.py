@@ -4,8 +4,9 @@
 __all__ = ['templates', 'Method', 'method_of']
 
 # %% ../../nbs/4_results/21_pages.ipynb #cell-2
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import PureWindowsPath
 from typing import Any
@@ -49,6 +50,11 @@ class Method:
     classes: list[str]
     pixel_size: float | None
     rules: Rules
+
+    @cached_property
+    def text(self) -> str:
+        """All its fields, as JSON."""
+        return json.dumps(asdict(self))
 
     @cached_property
     def traits(self) -> list[str]:

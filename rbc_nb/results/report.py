@@ -6,7 +6,7 @@ __all__ = ['Row', 'Report', 'shown_picture', 'sample_pages', 'stage_sample_pages
 # %% ../../nbs/4_results/06_report.ipynb #cell-2
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ import pandas as pd
 
 from ..classes import NOT_A_CELL
 from .apply_corrections import ON_ANOTHER_PICTURE
+from .defects import spoilt_classes
 from .drawing import Mark, Sketch, data_url, overlay
 from .folder import OutputFolder
 from .grading import Rules
 from .pages import Method, method_of, templates
 from .sample_page import PAGE_FOLDER, SamplePage, ShownPicture, page_name
-from .summary import Summary, natural_key, summarise
+from .summary import Summary, causes_in, natural_key, summarise
 from .tables import Recall, traits_of
 
 # %% ../../nbs/4_results/06_report.ipynb #cell-5
@@ -65,7 +66,9 @@ class Report:
     @cached_property
     def pictures(self) -> list[Row]:
         """The pictures, in natural order."""
-        return _rows(self.images[["image", "sample", "error", "quality", "duplicate_of", "checksum"]], "image")
+        return _rows(
+            self.images[["image", "sample", "error", "quality", "defects", "duplicate_of", "checksum"]], "image"
+        )
 
     @cached_property
     def left_out(self) -> list[Row]:
@@ -87,21 +90,25 @@ class Report:
         return Sketch(self.recall(image, "jpeg"), json.loads(self.recall(image, "outlines")))
 
 # %% ../../nbs/4_results/06_report.ipynb #cell-8
-def shown_picture(report: Report, picture: Row) -> ShownPicture:
-    """What a page needs of one of a `report`'s pictures."""
+def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) -> ShownPicture:
+    """What a page needs of a `report`'s `picture`, in a sample that counts some classes `from_fewer` pictures."""
     image, method = picture["image"], report.method
     cells, facts = report.recall(image, "cells"), json.loads(report.recall(image, "facts"))
     names, statuses, traits = cells["morphology"].tolist(), cells["status"].tolist(), traits_of(cells)
     bits = {own: sum(1 << bit for bit, name in enumerate(method.traits) if name in own) for own in set(traits)}
     return ShownPicture(
-        *(image, picture["quality"], facts["width"], facts["height"], facts["diameter"]),
+        name=image,
+        quality=picture["quality"],
+        defects=picture["defects"],
+        passed_over=list(spoilt_classes(picture["defects"], report.rules.defects, from_fewer)),
+        **{size: facts[size] for size in ("width", "height", "diameter")},
         kinds=[method.kind_of[kind] for kind in zip(statuses, names, strict=True)],
         traits=[bits[own] * (status == "counted") for own, status in zip(traits, statuses, strict=True)],
         sure=[round(100 * confidence) for confidence in cells["morphology_confidence"].tolist()],
         corrected={at: names[at] * (statuses[at] != NOT_A_CELL) for at in cells["corrected"].nonzero()[0].tolist()},
     )
 
-
+# %% ../../nbs/4_results/06_report.ipynb #cell-9
 def sample_pages(report: Report) -> Iterator[SamplePage]:
     """Yield the page of each of a `report`'s samples."""
     run, corrections = report.run, report.run["corrections"]
@@ -113,15 +120,15 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
     left_out, viewable = _by_sample(report.left_out), _by_sample(report.viewable)
     analysed_by = json.dumps([run["versions"], run["models"], run["settings"]["segmenter"]])
     for summary in report.summaries:
-        name = summary.name
+        name, from_fewer = summary.name, list(causes_in(summary.row["from_fewer_pictures"]))
         yield SamplePage(
             *(report.method, summary, left_out[name], unused[name], missing[name]),
-            pictures=[shown_picture(report, row) for row in viewable[name]],
+            pictures=[shown_picture(report, row, from_fewer) for row in viewable[name]],
             sources=[analysed_by, *(row["checksum"] for row in viewable[name])],
             sketch_of=report.sketch,
         )
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-11
+# %% ../../nbs/4_results/06_report.ipynb #cell-12
 def stage_sample_pages(report: Report, folder: OutputFolder) -> None:
     """Draft the pages of a `report`'s samples in a results `folder`, or keep those that are up to date."""
     earlier = defaultdict(list)
@@ -137,7 +144,7 @@ def stage_sample_pages(report: Report, folder: OutputFolder) -> None:
         if not (folder.keep(page.name, recipe) and all(folder.keep(pack, pack) for pack in earlier[page.pack_folder])):
             folder.stage(page.name, [page.render(put_beside).encode()], recipe)
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-14
+# %% ../../nbs/4_results/06_report.ipynb #cell-15
 _SMALL_RUN = 30  # pictures
 _BRIEF_ROWS, _BRIEF_FIELDS, _BRIEF_CROPS = 10, 2, 12
 

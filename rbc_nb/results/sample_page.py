@@ -27,10 +27,12 @@ def page_name(sample: str) -> str:
 
 
 class ShownPicture(NamedTuple):
-    """What a page needs of one picture, besides its `Sketch`. Each list has an entry for each outline."""
+    """What a page needs of one picture, besides its `Sketch`. `kinds`, `traits` and `sure` go by outline."""
 
     name: str
     quality: str
+    defects: str
+    passed_over: list[str]  # the classes that are counted without it, because of its defects
     width: int
     height: int
     diameter: float  # of a normal cell, in pixels
@@ -63,7 +65,8 @@ def _members(pictures: Sequence[ShownPicture], method: Method) -> dict[str, list
         for index, (kind, bits) in enumerate(zip(picture.kinds, picture.traits, strict=True)):
             if picture.quality == "ok" and kind < len(method.classes):
                 for name in (method.classes[kind], *traits_in(bits)):
-                    members[name].append((place, index))
+                    if name not in picture.passed_over:
+                        members[name].append((place, index))
             elif picture.corrected.get(index):
                 members[""].append((place, index))
     return members
@@ -145,8 +148,8 @@ class SamplePage:
     @property
     def recipe(self) -> str:
         """A checksum of all that it is made from."""
-        made_from = vars(self) | {"summary": self.summary.row, "sketch_of": None}
-        return hashlib.sha256(repr(made_from).encode()).hexdigest()
+        made_from = vars(self) | {"method": self.method.text, "summary": self.summary.row, "sketch_of": None}
+        return hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
 
     def render(self, put_beside: Callable[[str, bytes], None]) -> str:
         """The page's HTML. `put_beside` is given the name and the content of each pack that is not in it."""

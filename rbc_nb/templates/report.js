@@ -43,8 +43,8 @@ function matches(sample, wanted) {
 function showClass({ row, lines }) {
   const { percent, share, interval, grade } = lines[chosenClass.value];
   const look = grade.endsWith("*") ? "held" : `g${grade[0]}`;
-  const given = /^\d/.test(grade) ? make("b", { className: `grade ${look}` }, grade) : make("span", { className: "quiet" }, grade);
-  const parts = percent === null ? [NOT_ASSESSED] : [make("b", {}, `${share}%`), " ", given, make("small", {}, interval)];
+  const given = /^\d/.test(grade) ? make("b", { className: `grade ${look}` }, grade) : make("small", {}, grade === NOT_ASSESSED ? "grade not assessed" : grade);
+  const parts = percent === null ? [NOT_ASSESSED] : [make("b", {}, `${share}%`), " ", given, make("small", {}, `(${interval})`)];
   row.cells[1].replaceChildren(...parts);
   row.cells[1].dataset.label = chosenClass.selectedOptions[0].text;
 }

@@ -140,7 +140,7 @@ function fullGallery(name, cells) {
 function membersOf(name) {
   if (!name) return cellsOf(pictures, (picture, index) => picture.corrected[index] && !(picture.quality === "ok" && isCounted(picture, index)));
   const test = classes.includes(name) ? ofKind(classes.indexOf(name)) : withTrait(traits.indexOf(name));
-  return cellsOf(pictures.filter(({ quality }) => quality === "ok"), test);
+  return cellsOf(pictures.filter(picture => picture.quality === "ok" && !picture.passed_over.includes(name)), test);
 }
 
 function setUpGallery(row) {
@@ -217,7 +217,7 @@ class Viewer extends Zoomable {
     Object.assign(this, { picture, sketch, centre: sketch && chosen && box(sketch.outlines[chosen.index]) });
     if (this.centre) this.look(this.centre.x, this.centre.y, Math.max(1, picture.width / picture.diameter / 8));
     else this.look(0, 0, 1);
-    const counted = `${cellsOf([picture], isCounted).length} of ${picture.kinds.length} cells counted`;
+    const counted = `${cellsOf([picture], isCounted).length} of ${picture.kinds.length} cells counted${picture.defects ? `; ${picture.defects}` : ""}`;
     const state = chosen ? describe(chosen) : picture.quality === "ok" ? counted : `Left out: ${picture.quality}`;
     this.caption.textContent = `${picture.name}. ${state}.${sketch ? "" : ` This is one of the pictures that cannot be shown. ${WHY_MISSING}`}`;
     this.drawLegend();
