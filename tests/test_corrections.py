@@ -19,7 +19,6 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
 from rbc_nb.finetune.reviewed import reviewed_cells
-from rbc_nb.results import results_store as stored
 from rbc_nb.results.corrections import edited
 from rbc_nb.results.folder import locked
 from rbc_nb.results.galleries import CORRECTED
@@ -347,7 +346,7 @@ def test_an_edited_table_is_not_overwritten_but_the_correction_is_saved(out, ses
 def test_writing_that_was_cut_short_is_made_good(analysed, out, cells, monkeypatch):
     correct(out, row(cells[0], "not_a_cell"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(stored.Report, "page", lambda *_: (1 / 0 for _ in "x"))
+        patch.setattr("rbc_nb.results.folder.Ledger.save", lambda _: 1 / 0)
         open_analysis(out)
     (out / "corrections.csv").unlink()
     assert results(open_analysis(out).folder) == results(analysed.folder)

@@ -28,7 +28,6 @@ from rbc_nb.results import folder as folders
 from rbc_nb.results.apply_corrections import Correction
 from rbc_nb.results.corrections import edited
 from rbc_nb.results.history import MISSING, PRESENT, follow
-from rbc_nb.results.report import Report
 from rbc_nb.results.results_store import open_store
 
 ELSEWHERE = "it was made on another picture of this name"
@@ -245,7 +244,7 @@ def test_results_can_be_read_and_corrected_during_a_run(analysed, smears, out, c
 
 def test_a_failed_run_leaves_the_last_results(analysed, smears, out, monkeypatch):
     shutil.rmtree(save(smears, {"p1/a.png": 2, "p3/c.png": 3}) / "=p2")
-    monkeypatch.setattr(Report, "page", lambda *_: (bytes(2**62) for _ in "x"))
+    monkeypatch.setattr("rbc_nb.results.results_store.write_listing", lambda *_: bytes(2**62))  # its last step
     with pytest.raises(MemoryError):
         analyze(smears, out, quiet=True)
     assert open_analysis(out).cells.equals(analysed.cells) and visible(out) == visible(analysed.folder)
