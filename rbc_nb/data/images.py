@@ -86,7 +86,7 @@ def _decode_with_pillow(path: Path) -> tuple[np.ndarray, int]:
         mode = "RGBA" if picture.has_transparency_data else "RGB"
         return np.asarray(picture if picture.mode == mode else picture.convert(mode)), orientation
 
-
+# %% ../../nbs/0_data/08_images.ipynb #cell-12
 def _only_page(tiff: tifffile.TiffFile, most: int) -> tifffile.TiffPage:
     """The picture in a TIFF, if it is complete and has at most so many pixels."""
     pages = [page.aspage() for page in tiff.pages]
@@ -128,7 +128,7 @@ def _tiff_colours(page: tifffile.TiffPage, samples: np.ndarray) -> np.ndarray:
         case colour_space:
             raise InputError(f"its colours are stored as {colour_space}. Save it as RGB.")
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-12
+# %% ../../nbs/0_data/08_images.ipynb #cell-14
 def _upright(image: np.ndarray, orientation: int) -> np.ndarray:
     """The picture as a viewer shows it, given its EXIF orientation."""
     if orientation in (5, 6, 7, 8):
@@ -164,7 +164,7 @@ def read_image(path: str | Path) -> np.ndarray:
         samples, orientation = (_decode_tiff if is_tiff else _decode_with_pillow)(path)
     return _upright(to_rgb(samples), orientation)
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-17
+# %% ../../nbs/0_data/08_images.ipynb #cell-19
 def _decode_chunk(page: tifffile.TiffPage, index: int) -> tuple[np.ndarray, int, int, int]:
     """One tile or strip of a page: its samples, its plane, and its top and left."""
     page.parent.filehandle.seek(page.dataoffsets[index])
@@ -194,7 +194,7 @@ class TiffWindows:
                 samples[max(y, 0) :, max(x, 0) :, plane][: part.shape[0], : part.shape[1]] = part
         return samples.reshape(len(rows), len(columns), -1)
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-19
+# %% ../../nbs/0_data/08_images.ipynb #cell-21
 @dataclass(frozen=True)
 class Scan:
     """A TIFF that stays on disk. Slicing it, as in `scan[:500, 200:700]`, gives RGB bytes."""
@@ -224,7 +224,7 @@ def open_image(path: str | Path) -> np.ndarray | Scan:
                     return Scan(path, shape, max(levels, default=None))
     return read_image(path)
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-22
+# %% ../../nbs/0_data/08_images.ipynb #cell-24
 PICTURE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".tif", ".tiff"),
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".webp"),
@@ -250,14 +250,14 @@ def find_pictures(folder: str | Path) -> list[Path]:
         pictures += [here / file for file in files if not is_litter(file)]
     return sorted(path for path in pictures if path.suffix.lower() in PICTURE_SUFFIXES)
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-25
+# %% ../../nbs/0_data/08_images.ipynb #cell-27
 def rescale(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Resize a picture to (width, height)."""
     while image.shape[1] > 4 * size[0] and image.shape[0] > 4 * size[1]:
         image = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA if size[0] < image.shape[1] else cv2.INTER_CUBIC)
 
-# %% ../../nbs/0_data/08_images.ipynb #cell-28
+# %% ../../nbs/0_data/08_images.ipynb #cell-30
 def background_colour(image: np.ndarray) -> np.ndarray:
     """The median of a picture's outermost pixels, one value a channel."""
     return np.median(np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]]), axis=0)
