@@ -15,8 +15,8 @@ import numpy as np
 from ..classes import NOT_A_CELL
 from ..errors import InputError
 from .corrections import edited
-from .drawing import NOT_COUNTED, UNCOUNTED, marks
-from .galleries import Galleries, cut_tiles, jpeg_url
+from .drawing import NOT_COUNTED, UNCOUNTED, data_url, marks
+from .galleries import Galleries, cut_tiles
 from .history import corrections_checksum
 from .results_store import ResultsStore, open_store
 from .running_totals import RunningTotals, in_words
@@ -99,7 +99,7 @@ class Viewer(FollowedFolder):
         """A `picture` with its cells and their outlines."""
         image = self.galleries.pictures.index[picture]
         with self.open() as stored:
-            url, outlines = jpeg_url(stored.found(image, "jpeg")), json.loads(stored.found(image, "outlines"))
+            url, outlines = data_url(stored.found(image, "jpeg")), json.loads(stored.found(image, "outlines"))
             sizes = {name: stored.facts(image)[name] for name in ("width", "height", "diameter")}
         cells = self.galleries.describe(self.galleries.in_picture(picture).tolist())
         return sizes | {"picture": picture, "url": url, "outlines": outlines, "cells": cells}
