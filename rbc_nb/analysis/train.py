@@ -7,36 +7,37 @@ __all__ = ['Training', 'train']
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from .. import __version__
 from ..data.files import write_csv, write_text, write_whole
-from ..data.inputs import Source, count_of
+from ..data.inputs import Source, count_of, gather
 from ..data.splits import find_duplicates
 from ..errors import InputError
+from ..finetune.adapt import closest_answer
 from ..finetune.class_folders import class_folder_pictures, is_size
 from ..finetune.colour_mix import clearest_mix
-from ..finetune.corrected_head import WATCHED, rehearsal
-from ..finetune.held_out import MODELS, score_table, split_units
+from ..finetune.corrected_head import WATCHED
+from ..finetune.held_out import MODELS, fold_masks, score_table, split_units
 from ..finetune.labelled import LabelledCells, LabelledPicture
-from ..finetune.labelled_points import point_pictures, point_sheets
-from ..finetune.learner import Learner, calibrated, cross_validate
+from ..finetune.labelled_points import locate_points, point_pictures, point_sheets
+from ..finetune.learner import learn_classes, learn_corrections, shipped_names
+from ..finetune.rates import FEW
 from ..finetune.reviewed import corrected_pictures
 from ..inference.heads import EMBEDDING
 from ..inference.paper_models import PAPERS
 from ..models.store import FORMAT, Head, Model, load_model, model_folder
+from ..results.results_store import read_run
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-5
-_FEW = 10
-
-
 def _notes(
     table: pd.DataFrame, scored: set[str], original: np.ndarray, unit: str, are_corrections: bool
 ) -> Iterator[str]:
@@ -47,8 +48,8 @@ def _notes(
     if len(at_odds := table.index[(table.label != first.label) & (table.label != "") & (first.label != "")]):
         example = " and ".join(f"{rows.image[at_odds[0]]} ({rows.label[at_odds[0]]})" for rows in (first, table))
         yield f"{count_of(len(at_odds), 'duplicate')} of another class, such as {example}. Check them."
-    if not are_corrections and len(few := table.label.value_counts().loc[lambda counts: counts < _FEW]):
-        yield f"Fewer than {_FEW} cells of: {', '.join(sorted(few.index))}. Add more."
+    if not are_corrections and len(few := table.label.value_counts().loc[lambda counts: counts < FEW]):
+        yield f"Fewer than {FEW} cells of: {', '.join(sorted(few.index))}. Add more."
     if not are_corrections and scored and (unscored := sorted(set(table.label) - scored)):
         yield f"Learnt but not scored, since too few {unit}s have them: {', '.join(unscored)}."
     if is_size(table.label).any():
@@ -90,62 +91,82 @@ def _check_out(out: Path) -> None:
     raise InputError(f"{out} is in use, and is not a model from rbc train. Give --out a new or empty folder.")
 
 
-def _save(out: Path, head: Head, card: dict[str, Any], held_out: pd.DataFrame) -> None:
-    with write_whole(out / "head.npz") as draft:
-        np.savez(draft, method=head.method, classes=head.classes, allow_pickle=False, **head.arrays)
-        card["head_checksum"] = hashlib.sha256(draft.read_bytes()).hexdigest()
-    with write_whole(out / "model.onnx") as draft:
-        shutil.copyfile(model_folder(_SHIPPED) / "model.onnx", draft)
-    write_csv(held_out, out / "held_out.csv")
-    write_text(json.dumps(card, indent=2) + "\n", out / "card.json")
+def _write(out: Path, head: Head, card: dict[str, Any], held_out: pd.DataFrame) -> Training:
+    shown = held_out[["image", "sample", "x", "y", "label", "given", *MODELS]].reset_index(drop=True)
+    try:
+        with write_whole(out / "head.npz") as draft:
+            np.savez(draft, method=head.method, classes=head.classes, allow_pickle=False, **head.arrays)
+            card = card | {"head_checksum": hashlib.sha256(draft.read_bytes()).hexdigest()}
+        with write_whole(out / "model.onnx") as draft:
+            shutil.copyfile(model_folder(_SHIPPED) / "model.onnx", draft)
+        write_csv(shown, out / "held_out.csv")
+        write_text(json.dumps(card, indent=2) + "\n", out / "card.json")
+    except OSError as error:
+        raise InputError(f"Cannot write the model to {out}: {error.strerror}.") from None
+    return Training(out, card, score_table(held_out), shown)
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-12
-_CORRECTIONS = "corrections"
+_CORRECTIONS, _ROWS_SHOWN = "corrections", 10
 
 
-def _pictures(labels: Path, source: Source | None, out: Path, network: Model) -> tuple[str, Iterator[LabelledPicture]]:
-    """The form of the labels, and their pictures."""
+class _Labels(NamedTuple):
+    form: str
+    pictures: Callable[[Model], Iterator[LabelledPicture]]  # for the network that is to read them
+    notes: Sequence[str] = ()
+
+
+def _points(sheet: Path, source: Source | None) -> _Labels:
+    pictures = gather(sheet.parent if source is None else source)
+    cells, left_out = locate_points(sheet, pictures)
+    rows = ", ".join([*map(str, left_out[:_ROWS_SHOWN]), *["..."] * (len(left_out) > _ROWS_SHOWN)])
+    note = f"Left out {count_of(len(left_out), 'point')} on no red cell. In {sheet.name}, see row {rows}."
+    return _Labels("labelled points", lambda _: point_pictures(cells, pictures), [note] * bool(left_out))
+
+
+def _find_labels(labels: Path, source: Source | None, out: Path, network: Model) -> _Labels:
     if not labels.exists():
         raise InputError(f"There is no file or folder {labels}.")
     results = labels.parent if labels.name == "corrections.csv" else labels
     if (results / "run.json").is_file():
-        if json.loads((results / "run.json").read_bytes())["classes"] != network.card["classes"]:
+        if read_run(results)["classes"] != network.card["classes"]:
             raise InputError(
                 f"{results} was named by a model with classes of its own, which training on corrections would lose. "
                 f"Run `rbc export {results} crops --out crops`, and train on those."
             )
-        return _CORRECTIONS, corrected_pictures(results, source)
+        return _Labels(_CORRECTIONS, lambda _: corrected_pictures(results, source))
     if sheets := [labels] if labels.is_file() else point_sheets(labels):
         if len(sheets) > 1:
             raise InputError(f"{labels} has several sheets of points. Give one, such as {sheets[0]}.")
-        return "labelled points", point_pictures(sheets[0], source)
+        return _points(sheets[0], source)
     if out.resolve().is_relative_to(labels.resolve()):
         raise InputError(f"Inside {labels}, the model would be taken for a class. Give --out a folder elsewhere.")
-    return "class folders", class_folder_pictures(labels, network)
+    return _Labels("class folders", partial(class_folder_pictures, labels))
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-15
-def _learn(learner: Learner, cells: LabelledCells, shipped: pd.Series, form: str, out: Path) -> Training:
+def _learn(
+    cells: LabelledCells, shipped: pd.Series, labels: _Labels, network: Model, method: str
+) -> tuple[Head, dict[str, Any], pd.DataFrame]:
+    """The head, its card, and the held-out cells with both models' names."""
     original, (unit, units) = find_duplicates(cells.squares), split_units(cells.table)
-    held_out, temperature = cross_validate(learner, cells, shipped, units, original)
-    (head, rules), network, scores = learner.fit(cells), learner.network, score_table(held_out)
-    counts = cells.table.label[cells.labels != ""].value_counts().sort_index().to_dict()
-    notes = list(_notes(cells.table, set(held_out.label), original, unit, form == _CORRECTIONS))
-    card = {"kind": "classifier", "method": learner.method, **rules, "input_scale": network.card["input_scale"]} | {
+    folds, are_corrections = fold_masks(cells.labels, units, original), labels.form == _CORRECTIONS
+    learnt = (
+        learn_corrections(cells, folds, network) if are_corrections else learn_classes(cells, folds, network, method)
+    )
+    table = cells.table.assign(unit=units, given=cells.labels != "", trained=learnt.names, shipped=shipped)
+    held_out = table.assign(label=table.label.where(table.given, shipped))[table.trained.notna()]
+    counts = table.label[table.given].value_counts().sort_index().to_dict()
+    notes = [*labels.notes, *_notes(cells.table, set(held_out.label), original, unit, are_corrections)]
+    card = {"kind": "classifier", "method": method, **learnt.card, "input_scale": network.card["input_scale"]} | {
         "colour_mix": network.mix,
-        "training_data": {"from": form, "cells": counts, "split_by": unit, "notes": notes},
-        "scores": json.loads(scores.to_json(orient="records")),
+        "training_data": {"from": labels.form, "cells": counts, "split_by": unit, "notes": notes},
+        "scores": json.loads(score_table(held_out).to_json(orient="records")),
         "format": FORMAT,
         "version": __version__,
         "checksum": network.checksum,
     }
-    held_out = held_out[["image", "sample", "x", "y", "label", "given", *MODELS]].reset_index(drop=True)
-    try:
-        _save(out, calibrated(head, temperature), card, held_out)
-    except OSError as error:
-        raise InputError(f"Cannot write the model to {out}: {error.strerror}.") from None
-    return Training(out, card, scores, held_out)
+    return learnt.head, card, held_out
 
-# %% ../../nbs/6_analysis/11_train.ipynb #cell-16
+# %% ../../nbs/6_analysis/11_train.ipynb #cell-17
 def train(labels: str | Path, out: str | Path, *, model: str = EMBEDDING, source: Source | None = None) -> Training:
     """Train a classifier on a lab's own cells, and write it as a model folder for `analyze`.
 
@@ -172,18 +193,19 @@ def train(labels: str | Path, out: str | Path, *, model: str = EMBEDDING, source
         raise InputError(f"There is no model {model!r} to train. Choose one of: {', '.join([EMBEDDING, *PAPERS])}.")
     labels, out, network = Path(labels).expanduser(), Path(out).expanduser(), load_model(_SHIPPED)
     _check_out(out)
-    source = list(source) if isinstance(source, Iterator) else source  # it may be read twice
-    form, pictures = _pictures(labels, source, out, network)
-    if form == _CORRECTIONS and model != EMBEDDING:
+    found = _find_labels(labels, list(source) if isinstance(source, Iterator) else source, out, network)
+    are_corrections = found.form == _CORRECTIONS
+    if are_corrections and model != EMBEDDING:
         raise InputError(
             f"Only the default model learns from corrections. For {model}, use `rbc export` to make crops."
         )
-    cells = LabelledCells.of(pictures, network)
-    if cells.table.label.nunique() < 2 and form != _CORRECTIONS:
-        raise InputError(f"{labels} has only the class {cells.table.label[0]!r}. Label cells of at least two.")
-    learner = Learner(model, network, rehearsal(network) if form == _CORRECTIONS else None)
-    shipped = learner.shipped_names(cells)
-    if model == EMBEDDING and form != _CORRECTIONS and (mix := clearest_mix(cells.squares, network)):
-        learner = replace(learner, network=network.with_mix(mix))
-        cells = LabelledCells.of(_pictures(labels, source, out, learner.network)[1], learner.network)
-    return _learn(learner, cells, shipped, form, out)
+    cells = LabelledCells.of(found.pictures(network), network)
+    if len(classes := cells.table.label.unique().tolist()) < 2 and not are_corrections:
+        raise InputError(f"{labels} has only the class {classes[0]!r}. Label cells of at least two.")
+    shipped = shipped_names(
+        cells, network.card, "morphology" if are_corrections else closest_answer(classes, network.card)
+    )
+    if model == EMBEDDING and not are_corrections and (mix := clearest_mix(cells.squares, network)):
+        network = network.with_mix(mix)
+        cells = LabelledCells.of(found.pictures(network), network)
+    return _write(out, *_learn(cells, shipped, found, network, model))

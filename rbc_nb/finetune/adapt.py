@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ..classes import SHAPES, class_key
 from ..data.simulate import simulate_cells
@@ -44,7 +45,15 @@ def _prior_sd(reading: Reading) -> np.ndarray:
     return np.repeat(np.array(list(_PRIOR_SD.values())) / [1, 1, spread, 1], [said, said, width, 1])
 
 # %% ../../nbs/5_finetune/04_adapt.ipynb #cell-8
-def fit_layers(reading: Reading, classes: list[str], targets: np.ndarray, weights: np.ndarray, shipped: Card) -> dict:
+def fit_layers(
+    reading: Reading,
+    classes: list[str],
+    targets: np.ndarray,
+    weights: np.ndarray,
+    shipped: Card,
+    *,
+    enriched: ArrayLike = 1,
+) -> dict:
     """A head's layers for `morphology` and `shape`.
 
     Parameters
@@ -57,6 +66,8 @@ def fit_layers(reading: Reading, classes: list[str], targets: np.ndarray, weight
         For each row, the probabilities to learn, and how many cells its cell counts for.
     shipped
         The network's card.
+    enriched
+        How many times commoner each class is among these cells than the network assumes.
     """
     answer, names = closest_answer(classes, shipped), [class_key(name) for name in classes]
     count, inputs, prior_sd = len(shipped["classes"]), head_inputs(reading), _prior_sd(reading)
@@ -68,21 +79,28 @@ def fit_layers(reading: Reading, classes: list[str], targets: np.ndarray, weight
     allowed = np.array([[shape in fits.get(name, SHAPES) for shape in SHAPES] for name in names])
     is_labelled = targets.max(axis=1, keepdims=True) == 1
     shapes = (reading.shape + 1e-6) * np.where(is_labelled, targets @ allowed, 1)
+    start = _start(len(prior_sd), [row_of.get(name) for name in names])
+    start[-1] += np.log(enriched)
     return {
-        "morphology": fit_layer(
-            inputs, targets, weights / POSES, _start(len(prior_sd), [row_of.get(name) for name in names]), prior_sd
-        ),
+        "morphology": fit_layer(inputs, targets, weights / POSES, start, prior_sd),
         "shape": fit_layer(inputs, shapes / shapes.sum(axis=1, keepdims=True), weights / POSES, shape_start, prior_sd),
     }
 
 # %% ../../nbs/5_finetune/04_adapt.ipynb #cell-10
-def fit_classes(cells: LabelledCells, shipped: Card) -> tuple[Head, dict[str, Any]]:
-    """A head with exactly the classes of these cells, and what its card must say."""
+def fit_classes(cells: LabelledCells, shipped: Card) -> Head:
+    """A head with exactly the classes of some `cells`, on the network whose card is `shipped`."""
     names, truth, counts = np.unique(cells.labels.repeat(POSES), return_inverse=True, return_counts=True)
-    classes = names.tolist()
-    layers = fit_layers(cells.reading, classes, np.eye(len(classes))[truth], counts.mean() / counts[truth], shipped)
-    head = Head(EMBEDDING, classes, layers | UNCAPPED)
-    return head, {"classes": classes, "prevalence": dict.fromkeys(classes, 1 / len(classes))}
+    classes, usual = (
+        names.tolist(),
+        shipped["prevalence"] if closest_answer(names.tolist(), shipped) == "morphology" else {},
+    )
+    enriched = [
+        share / usual.get(class_key(name), share) for name, share in zip(classes, counts / len(truth), strict=True)
+    ]
+    layers = fit_layers(
+        cells.reading, classes, np.eye(len(classes))[truth], np.ones(len(truth)), shipped, enriched=enriched
+    )
+    return Head(EMBEDDING, classes, layers | UNCAPPED)
 
 # %% ../../nbs/5_finetune/04_adapt.ipynb #cell-12
 def analyser_names(reading: Reading, card: Card, pictures: pd.Series | None = None) -> pd.DataFrame:

@@ -60,7 +60,9 @@ def _corrected_card(classes: list[str], shipped: Card) -> dict[str, Any]:
 def _false_calls(gained: Mapping[str, np.ndarray], shipped: Card) -> dict[str, float]:
     """The shipped rates, and twice the percentage of normal controls that have `gained` each name."""
     more = {name: 200 * float(calls.mean()) for name, calls in gained.items() if len(calls)}
-    return {name: min(100, round(rate + more.get(name, 0), 2)) for name, rate in shipped.get("false_calls", {}).items()}
+    usual = shipped.get("false_calls", {})
+    rates = {name: max(usual.values(), default=0) for name in gained if name != "normal"} | usual
+    return {name: min(100, round(rate + more.get(name, 0), 2)) for name, rate in rates.items()}
 
 # %% ../../nbs/5_finetune/05_corrected_head.ipynb #cell-14
 def fit_corrections(cells: LabelledCells, rehearsed: LabelledCells, shipped: Card) -> tuple[Head, dict[str, Any]]:

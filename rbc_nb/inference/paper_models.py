@@ -89,4 +89,6 @@ def paper_probabilities(head: Head, squares: np.ndarray) -> np.ndarray:
     """The probability of each of a stored classifier's classes, for each of some `colour_squares`."""
     batches = [_predictor(head)(redrawn(squares[at : at + _BATCH])) for at in range(0, len(squares), _BATCH)]
     temperature = 1 / head.arrays["power"].item()  # a folder holds its inverse
-    return with_temperature(np.concatenate([np.empty((0, len(head.classes))), *batches]), temperature)
+    probabilities = with_temperature(np.concatenate([np.empty((0, len(head.classes))), *batches]), temperature)
+    probabilities *= head.arrays.get("class_weights", 1)
+    return probabilities / probabilities.sum(axis=1, keepdims=True)
