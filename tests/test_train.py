@@ -7,15 +7,18 @@ import imageio.v3 as iio
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.ndimage import distance_transform_edt
 from typer.testing import CliRunner
 
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.export import export
 from rbc_nb.analysis.naming import name_crops
+from rbc_nb.analysis.outline import outline
 from rbc_nb.analysis.train import train
 from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.cli import app
 from rbc_nb.data.microscope import Look
+from rbc_nb.data.patients import thin_film
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.splits import find_duplicates
 from rbc_nb.errors import InputError
@@ -95,7 +98,8 @@ def test_twenty_cells_a_class_from_a_new_lab(tmp_path, look):
 
 def test_class_folders_give_exactly_their_classes_in_fields_and_crops_of_any_scale(trained, tmp_path):
     assert set(trained.card["classes"]) == set(trained.card["prevalence"]) == set(NAMES)
-    assert not {"fits", "least_confidence", "false_calls"} & set(trained.card) and trained.scores.shipped.isna().all()
+    assert set(trained.card["false_calls"]) == {*NAMES, "hypochromic"} - {"007"} and trained.scores.shipped.isna().all()
+    assert set(trained.card["misses"]) == set(NAMES) and trained.card["prevalence"]["007"] > 0.5
     cells = write_fields(tmp_path / "in", {"a.png": 1}, dict.fromkeys(NAMES.values(), 1))
     result = analyze(tmp_path / "in", model=trained.folder, quiet=True)
     assert (names_at(result, cells).map(NAMES) == cells.morphology).mean() > 0.85
@@ -127,6 +131,7 @@ def test_a_class_of_one_patient_is_learnt_but_not_scored(crops, tmp_path):
     write_crops(tmp_path / "crops", {"sickle/p0": "sickle"}, 4, look=Look())
     training = train(tmp_path / "crops", tmp_path / "model")
     assert "sickle" in training.card["classes"] and set(training.held_out.label) == set(NAMES)
+    assert "sickle" in training.card["false_calls"] and "sickle" not in training.card["misses"]
     assert "not scored, since too few samples have them: sickle." in str(training)
 
 
@@ -209,15 +214,72 @@ def test_points_from_a_sheet_as_excel_saves_it(tmp_path):
         ("a.png,left,5,a", "row 3: x is 'left'"),
         ('a.png,"1,509",5,a', "row 3: x is '1,509', which could be 1 or 1509"),
         ("a.png,5,5,", "row 3 has no class"),
-        ("a.png,50,50,B", "only the class 'b'"),
+        ("a.png,{x},{y},B", "only the class 'b'"),
     ],
 )
 def test_a_wrong_sheet_says_where(tmp_path, row, message):
-    write_fields(tmp_path, {"a.png": 1}, None)
-    (tmp_path / "points.csv").write_text(f"image,x,y,label\na.png,9,9,b\n{row}\n", encoding="utf-8")
+    cell = write_fields(tmp_path, {"a.png": 1}, None).iloc[0]
+    text = f"image,x,y,label\na.png,{{x}},{{y}},b\n{row}\n".format(x=cell.x, y=cell.y)
+    (tmp_path / "points.csv").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         train(tmp_path / "points.csv", tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    """A folder of four fields, each 256 pixels square, and a point on each of their whole cells."""
+    folder = tmp_path_factory.mktemp("marked")
+    cells = write_fields(folder, {f"{seed}.png": seed for seed in range(4)}, {"normal": 1, "sickle": 1})
+    return folder, cells[["image", "x", "y", "morphology"]]
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda x, y, first: (y, x), "lie on no red cell.*x and y seem to be swapped"),
+        (lambda x, y, first: (x / 256, y / 256), "lie on no red cell.*seem to be fractions"),
+        (lambda x, y, first: (x / 2.56, y / 2.56), r"seem to be (percentages|from a copy 0\.39)"),
+        (lambda x, y, first: (x, 255 - y), "counted from the bottom"),
+        (lambda x, y, first: (x * 0.75, y * 0.75), r"from a copy 0\.75 times the size"),
+        (lambda x, y, first: (x * 3, y * 3), r"must be pixels within.*from a copy 3 times"),
+        (lambda x, y, first: (x.mask(first, y), y.mask(first, x)), "points in 0.png lie on no red cell.*swapped"),
+    ],
+)
+def test_points_that_miss_their_cells_are_refused_with_the_cause(marked, slip, message, tmp_path):
+    folder, points = marked
+    x, y = slip(points.x, points.y, points.image == "0.png")
+    points.assign(x=x, y=y).round(2).to_csv(tmp_path / "points.csv", index=False)
+    with pytest.raises(InputError, match=message):
+        train(tmp_path / "points.csv", tmp_path / "model", source=folder)
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_stray_point_is_left_out_with_a_note(marked, tmp_path):
+    folder, _ = marked
+    found = outline(iio.imread(folder / "0.png"))
+    y, x = np.unravel_index(distance_transform_edt(found.labels == 0).argmax(), found.labels.shape)
+    rows = [
+        f"0.png,{x},{y},stray",
+        *(f"0.png,{at.x},{at.y},{'ab'[at.Index % 2]}" for at in found.cells[:20].itertuples()),
+    ]
+    (tmp_path / "points.csv").write_text("\n".join(["image,x,y,class", *rows]), encoding="utf-8")
+    training = train(tmp_path / "points.csv", tmp_path / "model", source=folder)
+    assert training.card["training_data"]["cells"] == {"a": 10, "b": 10}
+    assert "Left out 1 point on no red cell. In points.csv, see row 2." in str(training)
+
+
+def test_a_model_from_a_few_crops_finds_the_patient_and_spares_the_healthy(tmp_path):
+    names = {name: name for name in ("normal", "sickle", "schistocyte")}
+    card = train(write_crops(tmp_path / "crops", names, 20, look=Look()), tmp_path / "model").card
+    assert set(card["misses"]) == set(names) and max(card["misses"].values()) <= 20
+    assert all(0.9 < card["false_calls"][name] < 15 for name in ("sickle", "schistocyte"))
+    rng, mix = np.random.default_rng(0), {"normal": 0.97, "elliptocyte": 0.01, "teardrop": 0.01, "echinocyte": 0.01}
+    pictures = {f"healthy/{number}": thin_film(mix, rng)[0] for number in range(5)}
+    pictures["ill/0"] = thin_film({"normal": 0.8, "sickle": 0.2}, rng)[0]
+    healthy, ill = analyze(pictures, model=tmp_path / "model", jobs=1, quiet=True).samples.itertuples()
+    assert healthy.cells >= 1000 and healthy.sickle_cells != "present" and ill.sickle_cells == "present"
+    assert "+" not in f"{healthy.grade_sickle}{healthy.grade_schistocyte}"
 
 
 def test_corrections_are_learnt_from_a_results_folder(tmp_path):
@@ -365,6 +427,6 @@ def test_a_lab_s_own_classes_are_graded_in_any_case_and_never_lost(tmp_path):
     write_fields(tmp_path / "smears", {"p/1.png": 1}, {"normal": 3, "sickle": 1})
     [sample] = analyze(tmp_path / "smears", tmp_path / "out", model=tmp_path / "model").samples.to_dict("records")
     assert sample["sickle_cells"] == "present" and "grade_Sickle" in sample
-    assert "may be false calls" in sample["note"] and "for lack of thresholds: burr." in sample["note"]
+    assert "may be false calls" not in sample["note"] and "for lack of thresholds: burr." in sample["note"]
     with pytest.raises(InputError, match="classes of its own"):
         train(tmp_path / "out", tmp_path / "model")

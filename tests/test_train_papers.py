@@ -60,6 +60,8 @@ def test_the_elm_and_the_svm_train_without_tensorflow(folders, tmp_path):
     script = """
 import sys, rbc_nb
 sys.modules.update(keras=None, tensorflow=None, safetensors=None)
+from rbc_nb.finetune import rates
+rates._NORMAL = rates._OF_EACH_KIND = 1  # for speed
 for method in ("elm", "svm"):
     print(rbc_nb.train(*sys.argv[1:], model=method).card["method"])
 """
@@ -71,7 +73,8 @@ for method in ("elm", "svm"):
 
 def test_a_paper_s_model_names_fields_and_crops(folders, tmp_path):
     training = train(folders, tmp_path / "model", model="svm")
-    assert training.scores.trained[0] > 85 and "prevalence" not in training.card
+    assert training.scores.trained[0] > 85 and set(training.card["misses"]) == {"round", "long"}
+    assert training.card["prevalence"]["round"] > 0.5 and set(training.card["false_calls"]) == {"long", "hypochromic"}
     crops = simulate_cells(LABELS.tolist(), seed=1, size=120, look=Look())[0]
     cells = analyze(crops, crops=True, model=training.folder, quiet=True).cells
     assert (cells.morphology == ["round", "long"] * 6).mean() > 0.8

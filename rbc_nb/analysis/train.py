@@ -78,7 +78,9 @@ class Training:
             shown[model] = ["-" if np.isnan(row[0]) else "{:.1f} ({:.1f} to {:.1f})".format(*row) for row in figures]
         title = f"Held-out cells named as labelled, in % with 95% intervals, split by {learnt['split_by']}:"
         scores = f"{title}\n{shown.to_string(index=False)}" if len(shown) else "Too few cells to hold any out."
-        return "\n".join([f"Learnt from {learnt['from']}: {counts}.", scores, *learnt["notes"]])
+        rates = ", ".join(f"{name} {rate:g}%" for name, rate in self.card["false_calls"].items())
+        allowance = f"Grades will allow for these false calls in a healthy smear: {rates}."
+        return "\n".join([f"Learnt from {learnt['from']}: {counts}.", scores, allowance, *learnt["notes"]])
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-9
 _SHIPPED = "cellnet"

@@ -96,7 +96,17 @@ class Sheet(NamedTuple):
 
 
 def parse_sheet(content: bytes, path: Path, columns: Sequence[str]) -> Sheet:
-    """Read some `columns`, as text, from the `content` of the CSV or .xlsx file at `path`."""
+    """Read a sheet that is already in memory.
+
+    Parameters
+    ----------
+    content
+        The bytes of a CSV or .xlsx file.
+    path
+        Where they came from. Its suffix tells the format, and errors name it.
+    columns
+        The names of the columns to read, in lower case.
+    """
     for separator, grid in _grids(content, path):
         for index, row in enumerate(grid):
             if set(columns) <= set(header := [name.strip().casefold() for name in row]):

@@ -76,6 +76,11 @@ _ZOOMS = np.geomspace(1 / 8, 8, 833)  # in steps of half a per cent
 _AS_GIVEN = "as given"
 
 
+def _on_own_cell(numbers: np.ndarray) -> np.ndarray:
+    """Which points are the first on some cell. Shrinking them all onto one cell explains nothing."""
+    return (numbers > 0) & ~pd.Index(numbers).duplicated()
+
+
 def _slips(cells: np.ndarray, points: pd.DataFrame) -> pd.DataFrame:
     """Whether each point would lie on a cell, after each of several slips is undone. The columns describe the slips."""
     x, y = points.x.to_numpy() + 0.5, points.y.to_numpy() + 0.5
@@ -86,8 +91,8 @@ def _slips(cells: np.ndarray, points: pd.DataFrame) -> pd.DataFrame:
         "y seems to be counted from the bottom": (x, height - y),
         "x and y seem to be percentages of the picture's size": (x * width / 100, y * height / 100),
     }
-    undone |= {f"They seem to be from a copy {zoom:.3g} times the size": (x / zoom, y / zoom) for zoom in _ZOOMS}
-    return pd.DataFrame({slip: _under(cells, *at) > 0 for slip, at in undone.items()}, points.index)
+    undone |= {f"They seem to be from a copy {zoom:.2g} times the size": (x / zoom, y / zoom) for zoom in _ZOOMS}
+    return pd.DataFrame({slip: _on_own_cell(_under(cells, *at)) for slip, at in undone.items()}, points.index)
 
 
 def _cause(points: pd.DataFrame, slips: pd.DataFrame) -> str:
@@ -105,25 +110,28 @@ def _cause(points: pd.DataFrame, slips: pd.DataFrame) -> str:
 _MOST_MISSED, _STRAYS = 0.15, 2  # a share of the points, and a number that is let pass in any case
 
 
+def _fault(points: pd.DataFrame) -> float:
+    """Highest for the part of a sheet that holds most of its misses and little else."""
+    return (~points.on_cell).sum() * (~points.on_cell).mean()
+
+
 def _check(points: pd.DataFrame, slips: pd.DataFrame, sheet: Path) -> None:
     """Refuse points that are not `inside` their pictures, or of which too many are not `on_cell`."""
     if len(outside := points[~points.inside]):
         first = outside.iloc[0]
         where = f"row {outside.index[0]}: x and y must be pixels within {first.image}, which is {first.extent}"
         raise InputError(f"{sheet}, {where}. {_cause(points[points.image == first.image], slips)}")
-    parts = [
-        ("", points, _MOST_MISSED),
-        *((f" in {name}", rows, 2 * _MOST_MISSED) for name, rows in points.groupby("image")),
-    ]
-    for where, rows, share in parts:
+    parts = [("", points, _MOST_MISSED)]
+    parts += [(f" in {name}", rows, 2 * _MOST_MISSED) for name, rows in points.groupby("image")]
+    for where, rows, share in sorted(parts, key=lambda part: _fault(part[1]), reverse=True):
         missed = rows.index[~rows.on_cell]
-        if len(missed) > max(_STRAYS, share * len(rows)) or (len(missed) == len(points) > 0):
+        if len(missed) > max(_STRAYS, share * len(rows)) or len(missed) == len(points):
             raise InputError(
                 f"{sheet}: {len(missed):,} of the {count_of(len(rows), 'point')}{where} lie on no red cell, such as "
                 f"that of row {missed[0]}. {_cause(rows, slips)}"
             )
 
-
+# %% ../../nbs/5_finetune/02_labelled_points.ipynb #cell-16
 def _locate(points: pd.DataFrame, image: np.ndarray, sheet: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     """One picture's points with what lies under them, and their `_slips`."""
     found, (height, width) = trace_cells(image).painted(), image.shape[:2]
@@ -135,7 +143,7 @@ def _locate(points: pd.DataFrame, image: np.ndarray, sheet: Path) -> tuple[pd.Da
     points = points.assign(middle_x=middle_x, middle_y=middle_y, diameter=found.diameter, on_cell=numbers > 0)
     return points.assign(inside=inside, extent=f"{width} wide and {height} high"), _slips(cells, points)
 
-# %% ../../nbs/5_finetune/02_labelled_points.ipynb #cell-16
+
 def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.DataFrame, list[int]]:
     """Find the cells that a `sheet` of points labels in some named `pictures`.
 
