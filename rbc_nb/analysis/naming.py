@@ -11,14 +11,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ..inference.crop_scale import crop_diameter
-from ..inference.decision import assign_classes, class_weights
+from ..inference.decision import assign_classes, class_weights, name_together
 from ..inference.reading import read_crops, read_field
 from ..inference.tracing import Outlines
 from ..models.store import Model
 
 # %% ../../nbs/6_analysis/01_naming.ipynb #cell-5
 def name_cells(image: np.ndarray, outlines: Outlines, model: Model) -> pd.DataFrame:
-    """Name the outlined cells of a picture.
+    """Name the outlined cells of a picture, which is taken for a whole sample.
 
     Parameters
     ----------
@@ -34,9 +34,8 @@ def name_cells(image: np.ndarray, outlines: Outlines, model: Model) -> pd.DataFr
     DataFrame
         For each of `outlines.cells`: `shape`, `morphology`, `hypochromic`, and the confidences of the first two.
     """
-    reading = read_field(image, outlines, model)
-    weights = class_weights(reading.morphology[outlines.cells.status == "counted"], model.card)
-    return assign_classes(reading, model.card, weights).set_axis(outlines.cells.index)
+    names = name_together(read_field(image, outlines, model), model.card, outlines.cells.status == "counted")
+    return names.set_axis(outlines.cells.index)
 
 # %% ../../nbs/6_analysis/01_naming.ipynb #cell-8
 def name_crops(

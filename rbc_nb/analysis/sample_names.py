@@ -4,15 +4,14 @@
 __all__ = ['ReadPicture', 'name_sample']
 
 # %% ../../nbs/6_analysis/12_sample_names.ipynb #cell-2
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..inference.decision import assign_classes, class_weights
+from ..inference.decision import decides_by_sample, name_together
 from ..inference.reading import Reading
-from ..results.schema import RunSettings, batches, names_dtype, typed_table
+from ..results.schema import RunSettings, names_dtype, typed_table
 
 # %% ../../nbs/6_analysis/12_sample_names.ipynb #cell-4
 class ReadPicture(NamedTuple):
@@ -22,10 +21,8 @@ class ReadPicture(NamedTuple):
     probabilities: np.ndarray  # for each cell: `morphology`, `shape`, `hypochromic`, and whether it is `counted`
 
 
-def name_sample(
-    pictures: Sequence[ReadPicture], card: Mapping[str, Any], settings: RunSettings
-) -> Iterator[np.ndarray]:
-    """Yield the names of the cells in each picture of a sample, as a table of `names_dtype`.
+def name_sample(pictures: Sequence[ReadPicture], card: Mapping[str, Any], settings: RunSettings) -> list[np.ndarray]:
+    """The names of the cells in each picture of a sample, as a table of `names_dtype`.
 
     Parameters
     ----------
@@ -36,12 +33,9 @@ def name_sample(
     settings
         Those of the run.
     """
-    weighted = (
-        (settings.crop_weights or class_weights(cells["morphology"][cells["counted"]], card), cells)
-        for _, cells in pictures
-    )
-    for weights, lengths, cells in batches(weighted):
-        reading = Reading(cells["morphology"], cells["shape"], cells["hypochromic"], *np.empty((2, 0)))
-        names = assign_classes(reading, card, np.repeat(weights, lengths, axis=0))
-        table = typed_table(names, names_dtype(card["classes"]))
-        yield from (table[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True))
+    cells, lengths = np.concatenate([cells for _, cells in pictures]), [len(cells) for _, cells in pictures]
+    passed = np.array([facts["verdict"] == "ok" for facts, _ in pictures])
+    is_counted = cells["counted"] & (np.repeat(passed, lengths) | ~passed.any() | (not decides_by_sample(card)))
+    reading = Reading(cells["morphology"], cells["shape"], cells["hypochromic"], *np.empty((2, 0)))
+    names = name_together(reading, card, is_counted, 0 if settings.crops else np.arange(len(lengths)).repeat(lengths))
+    return np.split(typed_table(names, names_dtype(card["classes"])), np.cumsum(lengths[:-1], dtype=int))

@@ -23,8 +23,6 @@ from .pipeline import examine
 from ..data.inputs import Picture, load
 from ..errors import InputError
 from ..inference.crop_scale import crop_diameter
-from ..inference.decision import class_weights
-from ..inference.reading import read_crops
 from ..models.store import load_model
 from ..results.schema import Findings, RunSettings
 
@@ -104,14 +102,11 @@ def examine_all(
 def with_crop_scale(
     pictures: Mapping[str, Picture], checksums: Mapping[str, str], settings: RunSettings
 ) -> RunSettings:
-    """Add the scale and the class weights that crops share. Checksums shuffle them, so the first are a fair sample."""
+    """Add the scale that crops share. Checksums shuffle them, so the first are a fair sample."""
     sample: list[np.ndarray] = []
     for _, name in sorted({content: name for name, content in checksums.items()}.items()):
         with suppress(InputError):
             sample.append(load(pictures[name]))
         if len(sample) == 3 * CROPS_AT_ONCE or sum(crop.nbytes for crop in sample) > 3 * PIXELS_AT_ONCE:
             break
-    model = load_model(settings.model)
-    diameter = crop_diameter(sample, model)
-    weights = class_weights(read_crops(sample, diameter, model).morphology, model.card)
-    return replace(settings, crop_diameter=diameter, crop_weights=tuple(weights.tolist()))
+    return replace(settings, crop_diameter=crop_diameter(sample, load_model(settings.model)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.tiles import box_centres
 from ..errors import InputError
+from .context import CONTEXT, field_context
 from .heads import EMBEDDING, head_answers
 from .paper_models import colour_squares, paper_probabilities
 from .tracing import Outlines
@@ -19,6 +20,7 @@ from ..models.store import Head, Mix, Model
 
 # %% ../../nbs/3_inference/08_reading.ipynb #cell-5
 _BATCH = 64
+_BLANK = np.zeros((1, SIDE, SIDE), np.uint8)
 
 
 class Reading(NamedTuple):
@@ -36,13 +38,29 @@ def apply_head(head: Head, reading: Reading) -> Reading:
     return reading._replace(**head_answers(reading, head))
 
 
-def read_views(views: np.ndarray, model: Model) -> Reading:
-    """Run a classifier on grey views, `(n, SIDE, SIDE)` bytes."""
+def _run(views: np.ndarray, context: np.ndarray, model: Model) -> Reading:
+    takes = len(model.session.get_inputs())  # the first release's network has no input for the context
+    if not len(views):
+        return Reading(*(answers[:0] for answers in _run(_BLANK, np.zeros((1, len(CONTEXT))), model)))
+    parts = (slice(at, at + _BATCH) for at in range(0, len(views), _BATCH))
+    batches = [model.run(*(to_density(views[part]), context[part])[:takes]) for part in parts]
+    return Reading(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def _look_again(reading: Reading, views: np.ndarray, context: np.ndarray, model: Model) -> None:
+    """Average the answers on doubtful cells over their four quarter turns, in place."""
+    if (doubtful := reading.morphology.max(axis=1) < model.card.get("second_look", 0)).any():
+        turned = np.concatenate([np.rot90(views[doubtful], turns, axes=(1, 2)) for turns in (1, 2, 3)])
+        for answers, more in zip(reading, _run(turned, np.tile(context[doubtful], (3, 1)), model), strict=True):
+            answers[doubtful] = np.mean([answers[doubtful], *np.split(more, 3)], axis=0)
+
+
+def read_views(views: np.ndarray, model: Model, context: np.ndarray | None = None) -> Reading:
+    """Run a classifier on grey views, `(n, SIDE, SIDE)` bytes. Those of a field come with their `field_context`."""
     if model.card.get("kind") != "classifier":
         raise InputError(f'A {model.card.get("kind")} cannot name cells. Choose a classifier, such as "cellnet".')
-    batches = [model.run(to_density(views[at : at + _BATCH])) for at in range(0, len(views), _BATCH)]
-    batches = batches or [[answers[:0] for answers in model.run(np.zeros((1, SIDE, SIDE, 1)))]]
-    reading = Reading(*map(np.concatenate, zip(*batches, strict=True)))
+    context = np.zeros((len(views), len(CONTEXT))) if context is None else context
+    _look_again(reading := _run(views, context, model), views, context, model)
     return apply_head(model.head, reading) if model.head and model.head.method == EMBEDDING else reading
 
 
@@ -65,7 +83,9 @@ def field_views(image: np.ndarray, outlines: Outlines, mix: Mix = None) -> np.nd
 def read_field(image: np.ndarray, outlines: Outlines, model: Model) -> Reading:
     """What a classifier makes of each of `outlines.cells`."""
     squares = (colour_squares(image, box_centres(cells), outlines.diameter) for cells in [outlines.cells] if len(cells))
-    return _with_paper(read_views(field_views(image, outlines, model.mix), model), model, squares)
+    views, is_counted = field_views(image, outlines, model.mix), (outlines.cells.status == "counted").to_numpy()
+    context = field_context(views, is_counted) if model.card.get("context") else None
+    return _with_paper(read_views(views, model, context), model, squares)
 
 
 def crop_views(crops: Sequence[np.ndarray], diameter: float, mix: Mix = None) -> np.ndarray:

@@ -27,7 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime  # noqa: E402
 
 # %% ../../nbs/2_models/09_store.ipynb #cell-7
-FORMAT = 1
+FORMAT = 2
 
 
 def save_model(network: Any, folder: str | Path, card: Mapping[str, Any]) -> None:
@@ -85,9 +85,10 @@ class Model:
         """The same model with another `mix`."""
         return replace(self, card=self.card | {"colour_mix": mix})
 
-    def run(self, batch: np.ndarray) -> list[np.ndarray]:
-        """Return the network's outputs for a batch."""
-        return self.session.run(None, {self.session.get_inputs()[0].name: np.ascontiguousarray(batch, np.float32)})
+    def run(self, *batches: np.ndarray) -> list[np.ndarray]:
+        """Return the network's outputs, given a batch for each of its inputs."""
+        inputs = zip(self.session.get_inputs(), batches, strict=True)
+        return self.session.run(None, {entry.name: np.ascontiguousarray(batch, np.float32) for entry, batch in inputs})
 
 # %% ../../nbs/2_models/09_store.ipynb #cell-11
 def _is_share(value: Any) -> bool:
@@ -122,6 +123,8 @@ def _fault(model: Model) -> str:
         isinstance(mix, list) and len(mix) == 3 and all(isinstance(x, int | float) for x in mix)
     ):
         return '"colour_mix" must be three numbers'
+    if not _is_share(card.get("second_look", 0)) or card.get("decision") not in (None, "sample"):
+        return '"second_look" must be a confidence from 0 to 1, and "decision" must be "sample" or be left out'
     if "prevalence" in card and not all(card["prevalence"].get(name) for name in classes):
         return '"prevalence" must give every class a share above 0'
     return ""

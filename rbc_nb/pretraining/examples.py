@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['MAY_BE', 'PROPORTIONS', 'PATCH_SIDE', 'PATCH_CELL_WIDTH', 'CHULA_DIAMETER', 'allowed', 'proportions',
-           'measured_shapes', 'cut_patches', 'examples_of', 'join', 'simulated_examples', 'patch_mask',
-           'chula_examples']
+           'measured_shapes', 'cut_patches', 'plain_views', 'examples_of', 'join', 'simulated_examples', 'patch_mask',
+           'relabelled', 'chula_examples', 'pallor_aspect', 'with_true_stomatocytes']
 
 # %% ../../nbs/8_pretraining/05_examples.ipynb #cell-2
 from collections.abc import Iterable
@@ -25,7 +25,8 @@ from ..data.splits import keep_duplicates_together
 from ..data.tiles import box_centres
 from ..imaging.regions import equivalent_diameter
 from ..imaging.segment import segment_crop
-from ..inference.views import cut_views
+from ..inference.context import CONTEXT, density_and_pallor, field_context
+from ..inference.views import SIDE, VIEW_CELL_WIDTH, cut_views
 
 # %% ../../nbs/8_pretraining/05_examples.ipynb #cell-5
 MAY_BE = {name: {name} for name in MORPHOLOGIES} | {
@@ -39,16 +40,23 @@ MAY_BE = {name: {name} for name in MORPHOLOGIES} | {
     "misshapen": {"other", "teardrop"},
     "dense burr": {"echinocyte", "acanthocyte"},
     "large fragment": {"schistocyte", "other", "acanthocyte", "teardrop"},
+    "round pallor": {"normal", "stomatocyte"},
+    "poikilocyte": set(MORPHOLOGIES) - {"sickle", "schistocyte", "target", "stomatocyte"},
     "round": {"normal", "target", "stomatocyte", "echinocyte"},
-    "irregular": {"normal", "ovalocyte", "other", "echinocyte", "target", "stomatocyte", "spherocyte"},
+    "irregular": {"normal", "ovalocyte", "other", "echinocyte", "target", "stomatocyte"},
+    "small": {"normal", "ovalocyte", "other", "echinocyte", "spherocyte"},
     "long": {"ovalocyte", "other", "echinocyte", "elliptocyte", "teardrop"},
     "not sickle": set(MORPHOLOGIES) - {"sickle"},
 }
 
 
+_LOOKS_OF_NORMAL = np.isin(MORPHOLOGIES, ["target", "stomatocyte", "echinocyte"])
+
+
 def allowed(labels: Iterable[str]) -> np.ndarray:
-    """For each label, a row that is true for those of the `MORPHOLOGIES` that it may mean."""
-    return np.array([[name in MAY_BE[label] for name in MORPHOLOGIES] for label in labels])
+    """For each label, a row with the credit for each of the `MORPHOLOGIES`: 0 for those that it cannot mean."""
+    may_be = np.array([[name in MAY_BE[label] for name in MORPHOLOGIES] for label in labels])
+    return may_be * np.where(may_be[:, [MORPHOLOGIES.index("normal")]] & _LOOKS_OF_NORMAL, 0.5, 1)
 
 # %% ../../nbs/8_pretraining/05_examples.ipynb #cell-8
 PROPORTIONS = ["width", "aspect", "roughness"]
@@ -83,6 +91,13 @@ def cut_patches(image: np.ndarray, centres: np.ndarray, diameter: float) -> np.n
     return cut_views(image, centres, diameter, side=PATCH_SIDE, cell_width=PATCH_CELL_WIDTH)
 
 
+def plain_views(patches: np.ndarray) -> np.ndarray:
+    """The views of patches as naming would cut them."""
+    margin = round((PATCH_SIDE - SIDE * PATCH_CELL_WIDTH / VIEW_CELL_WIDTH) / 2)
+    middles = patches[:, margin:-margin, margin:-margin]
+    return np.stack([cv2.resize(middle, (SIDE, SIDE), interpolation=cv2.INTER_AREA) for middle in middles])
+
+
 def examples_of(source: str, pictures: Iterable[tuple[np.ndarray, pd.DataFrame]]) -> Cells:
     """Gather each picture's patches and rows."""
     patches, tables = zip(*pictures, strict=True)
@@ -102,7 +117,7 @@ def _simulated_field(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
         seed=seed,
         shape=(320, 320),
         diameter=PATCH_CELL_WIDTH,
-        mix=dict(zip(MORPHOLOGIES, rng.dirichlet([3] + [1] * (len(MORPHOLOGIES) - 1)), strict=True)),
+        mix=dict(zip(MORPHOLOGIES, rng.dirichlet([3 + 12 * (seed % 2)] + [1] * (len(MORPHOLOGIES) - 1)), strict=True)),
         crowding=rng.uniform(0.15, 0.7),
         overlaps=0.25 * rng.random() ** 2,
     )
@@ -113,8 +128,9 @@ def _simulated_field(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
     labels = [*cells.morphology, *["other"] * len(strays)]
     table = pd.DataFrame({"image": str(seed), "group": seed, "label": labels})
     table["hypochromic"] = np.r_[cells.hypochromic, np.zeros(len(strays))]
-    table["shape"] = table.label.map(SHAPE_OF)
-    return cut_patches(field.image, np.concatenate([box_centres(cells), strays]), field.diameter), table
+    table["shape"], centres = table.label.map(SHAPE_OF), np.concatenate([box_centres(cells), strays])
+    table[CONTEXT] = field_context(cut_views(field.image, centres, field.diameter), table.index < len(cells))
+    return cut_patches(field.image, centres, field.diameter), table
 
 
 def simulated_examples(seeds: range) -> Cells:
@@ -147,27 +163,50 @@ def _without_leaks(cells: Cells) -> Cells:
     return cells.take(~is_training | is_training.groupby(linked).transform("all"))
 
 
+def relabelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Give Chula's cells a `label`, a `shape` and `hypochromic`, from the label `given` and what was measured."""
+    given, shapes, is_solid = table.given, measured_shapes(table), table.pallor < 0.15
+    oval, fragment = given.isin(["ovalocyte", "elliptocyte"]), given == "schistocyte"
+    rules = [
+        ((given == "burr") & is_solid & (table.roughness > 0.04), "dense burr"),
+        (given == "burr", "echinocyte"),
+        (fragment & ((table.width > 0.95) | (table.roughness < 0.05)), "poikilocyte"),
+        (fragment & (table.pallor > 0.45) & (table.width > 0.7), "poikilocyte"),
+        (fragment & ((table.width > 0.87) | (table.roughness < 0.07) | (table.pallor > 0.4)), "large fragment"),
+        (oval & (table.aspect < 1.25), "nearly round"),
+        (oval & (table.aspect < 1.9), "ovalocyte"),
+        (oval & (table.aspect > 2.1), "elliptocyte"),
+        (oval, "long oval"),
+    ]
+    shape = shapes.where(oval | (shapes == "circular"))  # elsewhere the mask may be at fault
+    return table.assign(
+        label=given.case_when(rules),
+        shape=shape.mask(given.isin(["burr", "teardrop", "schistocyte"]), "other"),
+        hypochromic=given.map({"hypochromic": 1, "normal": 0, "spherocyte": 0, "stomatocyte": 0}),
+    )
+
+
 def chula_examples(step: int = 1) -> Cells:
-    """The labelled cells of every `step`th field of Chula."""
+    """The labelled cells of every `step`th field of Chula, at their true scale."""
     fields = [here for _, here in chula_points().merge(field_parts("chula-rbc12")).groupby("image")][::step]
     cells = _without_leaks(examples_of("chula", map(_chula_field, fields)))
-    table = cells.table.assign(given=cells.table.label)
+    table = cells.table.assign(given=cells.table.label, pallor=density_and_pallor(plain_views(cells.images))[1])
     table[PROPORTIONS] = [proportions(patch_mask(patch), PATCH_CELL_WIDTH) for patch in cells.images]
-    oval, shapes = table.label.isin(["ovalocyte", "elliptocyte"]), measured_shapes(table)
-    middles = cells.images[:, 38:-38, 38:-38].astype(float)
-    is_solid = middles[:, 6:-6, 6:-6].mean(axis=(1, 2)) < 1.01 * middles.mean(axis=(1, 2))
-    table["hypochromic"] = table.label.map({"hypochromic": 1, "normal": 0, "spherocyte": 0, "stomatocyte": 0})
-    table["shape"] = shapes.where(oval | (shapes == "circular"))  # elsewhere the mask may be at fault
-    table.loc[table.label.isin(["burr", "teardrop", "schistocyte"]), "shape"] = "other"
-    table["label"] = table.label.case_when(
-        [
-            ((table.label == "burr") & is_solid & (table.roughness > 0.04), "dense burr"),
-            (table.label == "burr", "echinocyte"),
-            ((table.label == "schistocyte") & (table.width > 0.95), "large fragment"),
-            (oval & (table.aspect < 1.25), "nearly round"),
-            (oval & (table.aspect < 1.9), "ovalocyte"),
-            (oval & (table.aspect > 2.1), "elliptocyte"),
-            (oval, "long oval"),
-        ]
-    )
-    return replace(cells, table=table)
+    return replace(cells, table=relabelled(table))
+
+# %% ../../nbs/8_pretraining/05_examples.ipynb #cell-16
+def pallor_aspect(patch: np.ndarray) -> float:
+    """The length over the width of the pallor in the middle of a patch."""
+    middle = blur(patch[36:-36, 36:-36].astype(np.float32), 0.8)
+    inner = middle[6:-6, 6:-6]
+    _, blots = cv2.connectedComponents((middle > (inner.max() + np.quantile(middle, 0.2)) / 2).view(np.uint8))
+    pallor = blots == blots[6:-6, 6:-6].flat[inner.argmax()]
+    short, long = np.linalg.eigvalsh(np.cov(np.nonzero(pallor), bias=True)) + 1 / 12
+    return float(np.sqrt(long / short))
+
+
+def with_true_stomatocytes(cells: Cells) -> Cells:
+    """Some of Chula's examples, in which only the stomatocytes with a slit keep that label."""
+    rows, labels = np.flatnonzero(cells.labels == "stomatocyte"), cells.table.label.copy()
+    labels.iloc[[row for row in rows if pallor_aspect(cells.images[row]) < 1.5]] = "round pallor"
+    return replace(cells, table=cells.table.assign(label=labels))

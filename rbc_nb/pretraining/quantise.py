@@ -16,6 +16,8 @@ import onnx
 import rbc_nb.models.store  # noqa: F401 (it turns off ONNX Runtime's telemetry)
 
 # isort: split
+from collections.abc import Sequence
+
 from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
 # %% ../../nbs/8_pretraining/01_quantise.ipynb #cell-4
@@ -24,17 +26,19 @@ class Quantised:
     """A Keras network that `save_model` writes in eight bits, and inputs like those that it will get."""
 
     network: Any
-    examples: np.ndarray
+    examples: Sequence[np.ndarray]  # for each of its inputs
 
     def export(self, path: str, **options: Any) -> None:
         """Write the ONNX file."""
-        self.network(self.examples[:1])  # Keras exports only a network that has been called
+        first = [inputs[:1] for inputs in self.examples]
+        self.network(first if len(first) > 1 else first[0])  # Keras exports only a network that has been called
         with TemporaryDirectory() as folder:
             floats = Path(folder) / "floats.onnx"
             self.network.export(str(floats), **options)
             quant_pre_process(floats, floats, skip_symbolic_shape=True)
             graph = onnx.load(floats).graph
-            feeds = ({graph.input[0].name: part} for part in np.array_split(self.examples, 8))
+            named = {entry.name: inputs for entry, inputs in zip(graph.input, self.examples, strict=True)}
+            feeds = ({name: np.array_split(inputs, 8)[part] for name, inputs in named.items()} for part in range(8))
             quantize_static(
                 floats,
                 path,

@@ -105,7 +105,6 @@ class RunSettings:
     pixel_size: float | None = None
     crops: bool = False
     crop_diameter: float | None = None  # a normal cell's width in pixels, shared by all the crops of a call
-    crop_weights: tuple[float, ...] | None = None  # and their `class_weights`
 
 
 class Findings(NamedTuple):
