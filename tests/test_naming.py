@@ -13,7 +13,7 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.inference.crop_scale import crop_diameter
-from rbc_nb.inference.decision import assign_classes, class_weights
+from rbc_nb.inference.decision import assign_classes, class_weights, name_together
 from rbc_nb.inference.reading import Reading, crop_views, read_views
 from rbc_nb.inference.tracing import Outlines
 from rbc_nb.models.store import load_model
@@ -135,13 +135,13 @@ def test_smears_without_them_get_hardly_any_sickle_cells_or_schistocytes(model):
 def test_names_agree_with_each_other_and_respect_the_limits(model, seed):
     rng = np.random.default_rng(seed)
     probabilities, shapes = rng.dirichlet([0.2] * len(MORPHOLOGIES), 50), rng.dirichlet([0.2] * 3, 50)
-    names = assign_classes(
-        Reading(probabilities, shapes, *np.zeros((3, 50))), model.card, class_weights(probabilities, model.card)
-    )
+    names = name_together(reading := Reading(probabilities, shapes, *np.zeros((3, 50))), model.card)
     assert (names["shape"] == "elongated").equals(names.morphology.isin(["sickle", "elliptocyte"]))
     assert (names["shape"][names.morphology.isin(["teardrop", "schistocyte", "acanthocyte"])] == "other").all()
     assert names[["morphology_confidence", "shape_confidence"]].stack().between(0, 1).all()
-    for name, least in model.card["least_confidence"].items():
+    floors = {"sickle": 0.6, "schistocyte": 0.8}
+    names = assign_classes(reading, model.card | {"decision": None, "least_confidence": floors})
+    for name, least in floors.items():
         assert (names.morphology_confidence[names.morphology == name] >= least).all()
 
 

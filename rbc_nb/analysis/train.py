@@ -160,6 +160,7 @@ def _learn(
     notes = [*labels.notes, *_notes(cells.table, set(held_out.label), original, unit, are_corrections)]
     card = {"kind": "classifier", "method": method, **learnt.card, "input_scale": network.card["input_scale"]} | {
         "colour_mix": network.mix,
+        "second_look": network.card["second_look"],
         "training_data": {"from": labels.form, "cells": counts, "split_by": unit, "notes": notes},
         "scores": json.loads(score_table(held_out).to_json(orient="records")),
         "format": FORMAT,

@@ -67,6 +67,7 @@ def read_thresholds(path: str | Path, known: Collection[str] = ()) -> Thresholds
 LEAST_CELLS = 1000
 LEAST_PLACES = {"sickle": 2, "schistocyte": 1}
 _TAIL = 0.025
+_LEAST_FOUND = 0.4  # a model that finds a smaller share of a class cannot say that it is absent
 
 
 class Places(NamedTuple):
@@ -111,6 +112,14 @@ class Rules:
             return Grade("")
         reached, sure = (self.reached(name, round(100 * count / cells, 9)) for count in (hits, corrected))
         return Grade(sure, reached) if reached != sure and self.doubtful(name, hits, cells, places) else Grade(reached)
+
+    def could_miss(self, name: str, hits: int, cells: int) -> bool:
+        """Whether a class whose `hits` reach no grade might well reach one, but for the cells that the model misses."""
+        found = 1 - self.misses.get(name, 0) / 100
+        if self.reached(name, 100 * hits / cells) != "0":
+            return False
+        believed = 0 if self.doubtful(name, hits, cells) else 100 * hits / cells - self.false_calls.get(name, 0)
+        return found < _LEAST_FOUND or self.reached(name, believed / found) != "0"
 
     def describe(self) -> dict[str, Any]:
         """The rules as plain data."""

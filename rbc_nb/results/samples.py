@@ -71,6 +71,16 @@ def _evidence(row: Mapping[str, Any], pictures: _Columns, name: str) -> tuple[in
     return row[f"count_{name}"], int(pictures["cells"].sum()), places
 
 # %% ../../nbs/4_results/33_samples.ipynb #cell-10
+def _unseen(evidence: Mapping[str, tuple[int, int, Places | None]], sickle: str, rules: Rules) -> Causes:
+    """The classes that would read 0 or "none found" only because the model misses them."""
+    return {
+        name: [f"the model misses {rules.misses[name]:.0f}% of them"]
+        for name, (hits, cells, _) in evidence.items()
+        if name in rules.thresholds and (cells >= LEAST_CELLS or (name == sickle and not hits))
+        if rules.could_miss(name, hits, cells)
+    }
+
+
 def _uncounted_sickle_cells(images: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
     """How many sickle cells a person named in each picture that its sample does not count."""
     left_out = images.get(f"corrected_{match_class('sickle', names)}", 0) * (images.quality != "ok")
@@ -103,13 +113,17 @@ def _sample_row(
     for name in own:
         row |= _pooled(own[name], [name])
     counted = [name for name in names if f"count_{name}" in row]
-    unassessed = {name: causes[name] for name in counted if name in causes and name not in own}
+    sickle, evidence = (
+        match_class("sickle", counted) or "",
+        {name: _evidence(row, own.get(name, pictures), name) for name in counted},
+    )
+    unassessed = _unseen(evidence, sickle, rules)
+    unassessed |= {name: causes[name] for name in counted if name in causes and name not in own}
     barred = [*unassessed, *(SIZES if is_implausible(row["diameter_um"]) else ())]
     grades = {}
     for name in (name for name in graded if name in counted and name not in barred):
-        hits, cells, places = _evidence(row, own.get(name, pictures), name)
+        hits, cells, places = evidence[name]
         grades[name] = rules.grade(name, hits, cells, row.get(f"corrected_{name}", 0), places)
-    sickle = match_class("sickle", counted) or ""
     row |= {f"grade_{name}": grades.get(name, Grade("")).given for name in graded} | {
         "images": len(pictures["cells"]),
         "sickle_cells": _sickle_finding(row, own.get(sickle, pictures), sickle, rules, unassessed),
