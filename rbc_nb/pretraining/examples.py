@@ -125,12 +125,15 @@ def _simulated_field(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
     clear = cv2.distanceTransform((field.mask == 0).astype(np.uint8), cv2.DIST_L2, 3) > 0.4 * field.diameter
     spots = [np.argwhere(clear & where)[:, ::-1] for where in (field.others > 0, field.lit)]
     strays = np.concatenate([points[rng.permutation(len(points))[:1]] for points in spots])
+    strays = np.concatenate([strays, [(0, 0)]])  # which gives way to a blank patch
     labels = [*cells.morphology, *["other"] * len(strays)]
     table = pd.DataFrame({"image": str(seed), "group": seed, "label": labels})
     table["hypochromic"] = np.r_[cells.hypochromic, np.zeros(len(strays))]
     table["shape"], centres = table.label.map(SHAPE_OF), np.concatenate([box_centres(cells), strays])
     table[CONTEXT] = field_context(cut_views(field.image, centres, field.diameter), table.index < len(cells))
-    return cut_patches(field.image, centres, field.diameter), table
+    patches = cut_patches(field.image, centres, field.diameter)
+    patches[-1] = 200
+    return patches, table
 
 
 def simulated_examples(seeds: range) -> Cells:
