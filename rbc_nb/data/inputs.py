@@ -112,7 +112,7 @@ def _listed_samples(sheet: str | Path | pd.DataFrame, pictures: Mapping[str, Pic
             raise InputError(f"{where} is already in sample {samples[meant]!r}. Keep one of the two rows.")
     return samples
 
-
+# %% ../../nbs/0_data/17_inputs.ipynb #cell-14
 def count_of(number: int, noun: str) -> str:
     """A number with its noun, such as "1 picture" or "1,200 pictures"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -125,7 +125,19 @@ def group(
     one_sample: bool = False,
     crops: bool = False,
 ) -> tuple[dict[str, str], str]:
-    """Return each picture's sample, and a sentence that says how they were grouped."""
+    """Return each picture's sample, and a sentence that says how they were grouped.
+
+    Parameters
+    ----------
+    pictures
+        From `gather`.
+    sheet
+        A file or table with the columns `image` and `sample`.
+    one_sample
+        Pool all pictures.
+    crops
+        The pictures are crops, so the loose ones make one sample.
+    """
     if one_sample and sheet is not None:
         raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
     folders = {name: name.rpartition("/")[0] for name in pictures}

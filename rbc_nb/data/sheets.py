@@ -86,7 +86,7 @@ def _rows_below(grid: list[list[str]], start: int, columns: Sequence[str], path:
             rows[number] = values
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=list(columns), dtype=str)
 
-
+# %% ../../nbs/0_data/16_sheets.ipynb #cell-12
 class Sheet(NamedTuple):
     """What was read from a file, and how the file is laid out."""
 
@@ -124,7 +124,7 @@ def read_sheet(path: str | Path, columns: Sequence[str]) -> pd.DataFrame:
         raise InputError(f"Cannot read the sheet {path}: {error.strerror}.") from None
     return parse_sheet(content, Path(path), columns).table
 
-# %% ../../nbs/0_data/16_sheets.ipynb #cell-14
+# %% ../../nbs/0_data/16_sheets.ipynb #cell-16
 def name_hash(name: str) -> str:
     """What is remembered of a picture's name, which may be a patient's."""
     return hashlib.sha256(tidy(name).encode()).hexdigest()[:20]

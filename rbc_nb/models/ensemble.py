@@ -100,7 +100,7 @@ def _size(member: BaseEstimator) -> int:
         member[-2].components_.size if isinstance(member[-2], Nystroem) else _trunk().count_params()
     )
 
-
+# %% ../../nbs/2_models/08_ensemble.ipynb #cell-12
 @dataclass(eq=False, repr=False, kw_only=True)
 class EnsembleClassifier(Classifier):
     """The mean of several classifiers of crops, `(n, side, side, 3)` bytes. It outlines the centre cell itself.

@@ -53,6 +53,10 @@ def _loss_and_accuracy(
     return log_loss(labels, proba, labels=classes), np.mean(classes[proba.argmax(axis=1)] == labels)
 
 
+def _compile(model: keras.Model, optimizer: keras.Optimizer) -> None:
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+
+
 def _train_epoch(model: keras.Model, epoch: InputsAndLabels, batches: int, rng: np.random.Generator) -> np.ndarray:
     """Train on shuffled batches, and return their mean loss and accuracy."""
     inputs, answers = epoch
@@ -105,8 +109,7 @@ class NetworkClassifier(Classifier):
         epochs = self._epochs(X, targets, rng)
         first = next(epochs)
         batches = -(-len(first[0]) // self.batch_size)
-        optimizer = warm_adam(self.learning_rate, self.epochs * batches)
-        self.model_.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+        _compile(self.model_, warm_adam(self.learning_rate, self.epochs * batches))
         watched = None if watch is None else (self._encode(watch[0]), watch[1])
         history = []
         for epoch, examples in enumerate(islice(chain([first], epochs), self.epochs), start=1):
