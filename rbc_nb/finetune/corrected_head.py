@@ -36,7 +36,7 @@ def _weights(table: pd.DataFrame) -> np.ndarray:
     return np.where(is_corrected, 1, kept.clip(upper=_KEPT))
 
 # %% ../../nbs/5_finetune/05_corrected_head.ipynb #cell-8
-WATCHED = ("sickle", "schistocyte")
+WATCHED: tuple[str, ...] = ("sickle", "schistocyte")
 _LOWEST_GATE, _ENOUGH_CONTROLS, _RARE = 0.9, 500, 0.01
 
 
