@@ -52,7 +52,8 @@ def _sampling_probabilities(table: pd.DataFrame) -> np.ndarray:
 
 def _targets(table: pd.DataFrame) -> np.ndarray:
     shapes = np.column_stack([table["shape"].isna() | (table["shape"] == shape) for shape in SHAPES])
-    unzoomed = np.where(table.source.isin(["simulated", "warped", "chula"]), 0, np.nan)
+    is_flat = (table.source == "simulated") & (table.label == "normal") & (table.get("usual_pallor", 1) < 0.25)
+    unzoomed = np.where(table.source.isin(["simulated", "warped", "chula"]) & ~is_flat, 0, np.nan)
     return np.column_stack([allowed(table.label), shapes, table.hypochromic, unzoomed]).astype(np.float32)
 
 
