@@ -23,7 +23,7 @@ from rbc_nb.results.corrections import edited
 from rbc_nb.results.folder import locked
 from rbc_nb.results.galleries import CORRECTED
 from rbc_nb.results.masks import Mask, encode_mask, erase_cells
-from rbc_nb.results.records import FORMAT
+from rbc_nb.results.records import RESULTS_FORMAT
 from rbc_nb.results.review_session import ReviewSession
 from rbc_nb.results.schema import COLUMNS
 
@@ -199,10 +199,10 @@ def test_training_gets_the_cells_as_they_were_found(analysed, smears, out, cells
 
 
 def test_a_folder_states_its_format(smears, out):
-    assert (FORMAT, len(COLUMNS), COLUMNS[7]) == (2, 30, "status"), "other stored columns need a new format"
+    assert (RESULTS_FORMAT, len(COLUMNS), COLUMNS[7]) == (2, 30, "status"), "other stored columns need a new format"
     record = json.loads((out / "run.json").read_text())
     for name in ("run.json", ".rbc/seen.json"):
-        (out / name).write_text(json.dumps(record | {"format": FORMAT + 1}))
+        (out / name).write_text(json.dumps(record | {"format": RESULTS_FORMAT + 1}))
     for call in (lambda: open_analysis(out), lambda: analyze(smears, out)):
         with pytest.raises(InputError, match="Upgrade rbc_nb"):
             call()

@@ -22,7 +22,7 @@ from rbc_nb.data.patients import thin_film
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.splits import find_duplicates
 from rbc_nb.errors import InputError
-from rbc_nb.finetune.adapt import analyser_names, simulated_cells
+from rbc_nb.finetune.adapt import analyser_names, simulate_labelled
 from rbc_nb.finetune.corrected_head import WATCHED, fit_corrections, rehearsal
 from rbc_nb.inference.paper_models import colour_squares
 from rbc_nb.inference.reading import apply_head
@@ -308,7 +308,7 @@ def test_corrections_are_learnt_from_a_results_folder(tmp_path):
 @pytest.fixture(scope="module")
 def simulated():
     network = load_model("cellnet")
-    return rehearsal(network), simulated_cells(MORPHOLOGIES * 20, network, seed=7)
+    return rehearsal(network), simulate_labelled(MORPHOLOGIES * 20, network, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -317,7 +317,7 @@ def simulated():
 )
 def test_even_bad_corrections_neither_erase_other_classes_nor_invent_dangerous_ones(simulated, shown, said):
     network, (rehearsed, unseen) = load_model("cellnet"), simulated
-    corrected = simulated_cells([shown] * 8, network, seed=8)
+    corrected = simulate_labelled([shown] * 8, network, seed=8)
     corrected.table["label"] = said
     head, card = fit_corrections(corrected, rehearsed, network.card)
     assert card["classes"][:12] == list(MORPHOLOGIES) and said in card["classes"]
@@ -369,7 +369,7 @@ def test_a_model_is_loaded_once_until_it_changes(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": store.MODEL_FORMAT + 1}, "Upgrade"),
         ({"format": "1"}, "damaged"),
         ({"kind": None}, "does not name cells"),
         ({"head_checksum": None}, "lacks 'head_checksum'"),

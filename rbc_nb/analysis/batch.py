@@ -36,7 +36,7 @@ from ..results.grading import load_rules
 from ..results.history import known_names
 from ..results.masks import mask_name
 from ..results.migration import upgrade
-from ..results.records import FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
+from ..results.records import RESULTS_FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
 from ..results.results_store import SUMMARIES, ResultsStore, open_store, publish, stage_mask
 from ..results.sample_page import page_name
 from ..results.schema import Findings, RunSettings, pack, unpack
@@ -153,7 +153,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
     work.database.add_names(_name_cells(listing, work.database, work.settings))
     fingerprint = digest({name: [listed.key, listed.names] for name, listed in listing.items()})
     ending = {"fingerprint": fingerprint, "finished": datetime.now(UTC).isoformat(timespec="seconds")}
-    stored = ResultsStore(path, path, work.database, {"format": FORMAT} | run | ending, listing)
+    stored = ResultsStore(path, path, work.database, {"format": RESULTS_FORMAT} | run | ending, listing)
     with suppress(InputError), open_store(path) as earlier:
         stored.earlier = earlier
     return Analysis(path, publish(stored, work.folder))

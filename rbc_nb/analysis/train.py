@@ -34,7 +34,7 @@ from ..finetune.rates import FEW
 from ..finetune.reviewed import corrected_pictures
 from ..inference.heads import EMBEDDING
 from ..inference.paper_models import PAPERS
-from ..models.store import FORMAT, Head, Model, load_model, model_folder
+from ..models.store import MODEL_FORMAT, Head, Model, load_model, model_folder
 from ..results.results_store import read_run
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-5
@@ -163,7 +163,7 @@ def _learn(
         "second_look": network.card["second_look"],
         "training_data": {"from": labels.form, "cells": counts, "split_by": unit, "notes": notes},
         "scores": json.loads(score_table(held_out).to_json(orient="records")),
-        "format": FORMAT,
+        "format": MODEL_FORMAT,
         "version": __version__,
         "checksum": network.checksum,
     }

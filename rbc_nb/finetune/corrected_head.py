@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..classes import match_class
-from .adapt import UNCAPPED, Card, fit_layers, simulated_cells
+from .adapt import UNCAPPED, Card, fit_layers, simulate_labelled
 from .labelled import POSES, LabelledCells
 from ..inference.decision import assign_classes
 from ..inference.heads import EMBEDDING
@@ -26,7 +26,7 @@ _REHEARSED = 30  # cells of each class
 
 def rehearsal(network: Model) -> LabelledCells:
     """Simulated cells of every shipped class, which a corrected classifier must go on naming as it did."""
-    return simulated_cells(network.card["classes"] * _REHEARSED, network, seed=2**41)
+    return simulate_labelled(network.card["classes"] * _REHEARSED, network, seed=2**41)
 
 
 def _weights(table: pd.DataFrame) -> np.ndarray:

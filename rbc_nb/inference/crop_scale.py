@@ -37,7 +37,7 @@ def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:
     if not len(crops):
         return 0.0
     sample = [crops[index] for index in np.linspace(0, len(crops) - 1, min(len(crops), _SCALE_SAMPLE), dtype=int)]
-    network = replace(model, head=None)
+    network = replace(model, head=None).without_second_look()
     diameter = np.median([np.sqrt(crop.shape[0] * crop.shape[1]) for crop in sample]) / 2
     for _ in range(SCALE_ROUNDS):
         diameter = max(diameter, _NARROWEST)

@@ -27,7 +27,7 @@ from .database import DATABASE, open_database
 from .folder import STATE, OutputFolder, Unwritable, Written, take_folder
 from .history import corrections_checksum, follow, known_names, write_history
 from rbc_nb.results.records import (
-    FORMAT,
+    RESULTS_FORMAT,
     RUN,
     SEEN,
     Listed,
@@ -111,7 +111,7 @@ def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) ->
         limits.update({grade: _limit(text) for grade, text in limits.items()})
     is_current = run["corrections"]["checksum"] == hashlib.sha256(read_content(folder.path / CORRECTIONS)).hexdigest()
     run["corrections"] |= {"checksum": corrections_checksum(folder.path) if is_current else "", "missing": []}
-    run |= {"format": FORMAT, "listing": write_listing(listing, folder.path)}
+    run |= {"format": RESULTS_FORMAT, "listing": write_listing(listing, folder.path)}
     folder.ledger.enter([Written(RUN, checksum(folder.path / RUN), folder.group)])
     folder.stage(RUN, [json.dumps(run, indent=2).encode(), b"\n"])
     folder.move_in()
@@ -120,20 +120,20 @@ def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) ->
 def upgrade(path: Path) -> None:
     """Bring a folder of results or of exports to the present format, if an earlier release wrote it."""
     state, seen = path / STATE, read_record(path / SEEN)
-    unrecorded = 1 if (path / DATABASE).exists() else FORMAT  # exports and unfinished runs had no such record
-    if seen.get("format", unrecorded) == FORMAT and not (state / "pictures.json").exists():
+    unrecorded = 1 if (path / DATABASE).exists() else RESULTS_FORMAT  # exports and unfinished runs had no such record
+    if seen.get("format", unrecorded) == RESULTS_FORMAT and not (state / "pictures.json").exists():
         return
     with take_folder(path) as folder:
         run, seen = finished_run(path), read_record(path / SEEN)
         if (path / DATABASE).exists():
             _upgrade_database(folder, run.get("classes", []))
-        if seen.get("format") != FORMAT:
+        if seen.get("format") != RESULTS_FORMAT:
             note_seen(path, seen.get("images", []), seen.get("classes", []), {})
         listing = {
             image: Listed(sample, without_paths(error, place), content, key, place, names=key)
             for image, (sample, error, content, key, place) in read_record(state / "pictures.json").items()
         }
-        if listing and run.get("format") != FORMAT:
+        if listing and run.get("format") != RESULTS_FORMAT:
             _bind_corrections(path, listing)
             if run:
                 _upgrade_run(folder, run, listing)
@@ -155,7 +155,7 @@ def _upgraded_copy(path: Path, run_checksum: str) -> TemporaryDirectory:
 
 def upgraded(path: Path) -> Path:
     """The folder that has the records of some finished results in the present format: their own, or else a copy."""
-    if finished_run(path).get("format", FORMAT) < FORMAT:
+    if finished_run(path).get("format", RESULTS_FORMAT) < RESULTS_FORMAT:
         try:
             upgrade(path)
         except Unwritable:
