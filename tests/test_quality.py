@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 from skimage import data
 
+from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.outline import outline
 from rbc_nb.analysis.quality import judge, pass_rates
 from rbc_nb.data.datasets import fetch
 from rbc_nb.data.labels import uganda_photos
 from rbc_nb.data.microscope import Look
-from rbc_nb.data.simulate import simulate_field
+from rbc_nb.data.photo_changes import CHANGES, compressed, exposed, framed, resized
+from rbc_nb.data.simulate import simulate_cells, simulate_field
+from rbc_nb.data.thin_end import feathered_end
+from rbc_nb.inference.frames import photo_window
 from rbc_nb.inference.tracing import Outlines
+from rbc_nb.study.changed_photos import change_summary, changed, simulated_patient, try_changes
+from rbc_nb.study.ordinary_photos import crowded_shares
 
 NOTHING = outline(np.zeros((8, 8, 3), np.uint8))
 
@@ -74,6 +80,105 @@ def test_other_pictures_are_not_smears(name):
 @pytest.mark.parametrize("level", [0, 255])
 def test_a_blank_picture_has_no_cells(shape, level):
     assert judge(np.full((*shape, 3), level, np.uint8), NOTHING).verdict == "no cells"
+
+
+def test_ink_dots_are_not_a_smear():
+    page = np.full((300, 400, 3), 250, np.uint8)
+    for x, y in np.ndindex(8, 6):
+        cv2.circle(page, (25 + 50 * x, 25 + 50 * y), 15, (30, 30, 60), cv2.FILLED, cv2.LINE_AA)
+    assert judge(page, outline(page)).verdict == "not a smear"
+
+
+@pytest.mark.parametrize("name", ["astronaut", "coffee"])
+def test_a_frame_makes_no_smear_of_another_picture(name):
+    image = framed(getattr(data, name)(), 255, "Figure 1")
+    assert judge(image, outline(image)).verdict == "not a smear"
+
+
+@pytest.mark.parametrize(
+    "change", ["deep magenta", "auto-contrast", "white frame, caption", "black frame", "screenshot"]
+)
+@pytest.mark.parametrize("quality", [100, 80])
+def test_a_dressed_up_photo_has_the_cells_of_the_plain_one(change, quality):
+    image = compressed(CHANGES[change](photo := field(1, look=Look())[0], 30), quality)
+    found, plain = outline(image), outline(photo)
+    assert judge(image, found).verdict == "ok"
+    assert (found.cells.status.value_counts() - plain.cells.status.value_counts()).abs().max() <= 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_glass_is_no_frame(seed):
+    photo = field(seed, crowding=(0.05, 0.4)[seed % 2])[0]
+    for image in (photo, exposed(photo, 1.5), compressed(photo, 15)):
+        assert image[photo_window(image)].shape == image.shape
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    return simulated_patient("simulated-healthy", fields=5)
+
+
+@pytest.mark.parametrize(
+    ("change", "unassessed"),
+    [
+        ("20 px cells, JPEG 50", "acanthocyte, echinocyte: cells too small"),
+        ("every third pixel", "acanthocyte, echinocyte: cells too small"),
+        ("4:3 to a square", "microcyte, macrocyte: stretched"),
+        ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
+        ("sharpened", "target: sharpened"),
+        ("auto-contrast", ""),
+        ("a third zoomed in", "microcyte, macrocyte: mixed magnifications"),
+        ("a third zoomed out", "microcyte, macrocyte: mixed magnifications"),
+    ],
+)
+def test_no_change_to_a_photo_gives_a_healthy_patient_a_grade(healthy, change, unassessed):
+    sample = changed(healthy, change).analysed().samples.iloc[0]
+    grades = sample.filter(like="grade_")
+    assert sample.not_assessed == unassessed and unassessed in sample.note and sample.sickle_cells != "present"
+    assert grades.tolist() == ["" if name.removeprefix("grade_") in unassessed else "0" for name in grades.index]
+
+
+def test_a_stretched_patient_keeps_the_cells_that_are_long():
+    patient = simulated_patient("simulated-sickle", fields=1)
+    tried = try_changes(patient, ["4:3 to a square"])
+    assert change_summary(tried)["renamed_%"][0] < 5 and set(tried.sickle_cells) == {"present"}
+
+
+@pytest.mark.parametrize("name", ["simulated-sickle", "simulated-elliptocytosis"])
+def test_thin_cells_are_no_microcytes_and_no_defect(name):
+    patient = simulated_patient(name, fields=1)
+    true, small = (patient._replace(pixel_size=size).analysed().samples.iloc[0] for size in (0.25, 0.2))
+    assert true.pct_microcyte < 3 and small.pct_microcyte > 40 and true.not_assessed == ""
+
+
+def test_the_feathered_end_is_left_out_and_flat_cells_are_not_called_free_of_spherocytes(healthy):
+    pictures = {f"{at}": image for at, image in enumerate([healthy.fields[0], feathered_end(spacing=1.1)])}
+    assert analyze(pictures, quiet=True).images.quality.tolist() == ["ok", "feathered end"]
+    sample = analyze(feathered_end(shape=(1200, 1500), diameter=24, spacing=1.6), quiet=True).samples.iloc[0]
+    assert (sample.grade_spherocyte, sample.grade_teardrop) == ("", "0") and "thin end or spherocytosis" in sample.note
+
+
+def test_spherocytes_beside_normal_cells_are_assessed():
+    image = field(1, mix={"normal": 2, "spherocyte": 3}, look=Look())[0]
+    assert analyze(image, quiet=True).images.defects[0] == ""
+
+
+def test_crops_have_defects_too():
+    crops = simulate_cells(["normal"] * 12, look=Look())[0]
+    versions = {"": crops, "overexposed": exposed(crops, 1), "drawn out": [resized(crop, 4 / 3, 1) for crop in crops]}
+    for cause, pictures in versions.items():
+        said = analyze(list(pictures), crops=True, quiet=True).samples.not_assessed[0]
+        assert cause in said and bool(said) == bool(cause)
+
+
+def test_sickle_cells_are_dropped_as_overlaps_no_oftener_than_others():
+    shares = crowded_shares(4).query("label == 'sickle'")
+    assert shares["overlap_%"].max() > 25 and (shares.outlined > 0.9 * shares.truth).all()
+
+
+@pytest.mark.real
+def test_a_clumped_field_has_no_sickle_cells_present():
+    assert analyze(fetch("uganda-sickle") / "Negative/Clear/82.jpg", quiet=True).samples.sickle_cells[0] != "present"
 
 
 @pytest.mark.real
