@@ -126,7 +126,7 @@ def healthy():
         ("4:3 to a square", "microcyte, macrocyte: stretched"),
         ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
         ("sharpened", "target: sharpened"),
-        ("auto-contrast", ""),
+        ("auto-contrast", "hypochromic: too much contrast"),
         ("a third zoomed in", "microcyte, macrocyte: mixed magnifications"),
         ("a third zoomed out", "microcyte, macrocyte: mixed magnifications"),
     ],

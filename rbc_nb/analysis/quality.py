@@ -36,6 +36,7 @@ class Quality(NamedTuple):
     edge_width: float | None = None  # in diameters of a cell
     cover: float | None = None  # the share of the view that lies under cells
     contact: float | None = None  # the share of the outlines that touches other cells
+    density: float | None = None  # the cells' optical density to red
     angularity: float | None = None  # how far from an ellipse the usual cell is, in per cent
     pallor: float | None = None  # the share of cells that have one
     clipped: float | None = None  # the share of cells that lie on clipped glass
@@ -90,7 +91,8 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     if explained < _LEAST_EXPLAINED:
         return Quality(reason_without_cells(photo))
     width, contact, roughness = across_edges(image, outlines)
-    measures = {"edge_width": width, "cover": cover, "contact": contact} | _cell_measures(image, outlines, photo)
+    measures = {"edge_width": width, "cover": cover, "contact": contact, "density": density}
+    measures |= _cell_measures(image, outlines, photo)
     few, is_ink = len(outlines.cells) <= _HANDFUL, density > (_BLACK if measures["pallor"] > _FLAT / 2 else _DARK)
     faults = {
         "out of focus": width > MOST_EDGE_WIDTH,

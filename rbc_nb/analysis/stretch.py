@@ -46,7 +46,7 @@ def angularity(moments: np.ndarray) -> np.ndarray:
     return 100 * (4 * np.pi * np.sqrt((xx * yy - xy**2).clip(0)) / area - 1)
 
 # %% ../../nbs/6_analysis/34_stretch.ipynb #cell-10
-_LEAST_ELONGATION, _LEAST_Z, _FEWEST_CELLS = 0.08, 4, 4
+_LEAST_ELONGATION, _LEAST_Z, _FEWEST_CELLS = 0.08, 4, 7
 _ROUND = 1.2  # length over width
 _LEAST_ROUND, _LEAST_ROUNDED = 0.4, 0.15  # the share of cells that must then be round, and that must have become so
 

@@ -25,7 +25,7 @@ def paper(grey: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/3_inference/30_frames.ipynb #cell-8
 _SEAM, _RIPPLE, _SMALLEST_SIDE = 2, 12, 48  # pixels: that resizing blends at a side, that a JPEG disturbs, of a photo
-_LEAST_JUMP, _STRAIGHT = 6, 0.85  # grey levels; the share of a side
+_LEAST_JUMP, _STRAIGHT = 9, 0.85  # grey levels; the share of a side
 
 
 def _longest_run(filled: np.ndarray) -> slice:

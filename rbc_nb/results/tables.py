@@ -73,7 +73,7 @@ def _places(cells: np.ndarray, names: Sequence[str], diameter: float) -> dict[st
 OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_clear", "cells_corrected", "cells_removed"]
 _MEASURES = [
     *("width", "height", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "diameter"),
-    *("angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),
+    *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),
 ]
 
 
