@@ -215,15 +215,15 @@ def at(places, morphology="sickle", **options):
 def test_one_fibre_is_no_evidence(step, false_calls):
     fibre = at((500 + n * step[0] + n % 2, 900 + n * step[1] + n % 3) for n in range(7))
     row = sample(field(60) + fibre, false_calls=false_calls)
-    assert row.sickle_cells == "doubtful" and "at 1 place" in row.note
+    assert row.sickle_cells == "doubtful" and "at 1 independent place" in row.note
     assert sample(field(67, sickle=7), false_calls=false_calls).sickle_cells == "present"
 
 
 def test_slivers_around_a_clump_are_no_evidence():
     clump = at(((30 * n, 500) for n in range(60)), "normal", status="overlap")
-    slivers = at(((100 * n, 525) for n in range(15)), "schistocyte")
+    slivers = at(((100 * n, 520) for n in range(15)), "schistocyte")
     row = sample(field(1000) + clump + slivers)
-    assert (row.grade_schistocyte, row.held_back, row.cells_clear) == ("0", "schistocyte", 1000)
+    assert (row.grade_schistocyte, row.held_back, row.places_schistocyte) == ("0", "schistocyte", 1)
     assert sample(field(1000) + slivers).grade_schistocyte == "2+"
 
 

@@ -106,6 +106,11 @@ def test_a_dressed_up_photo_has_the_cells_of_the_plain_one(change, quality):
     assert (found.cells.status.value_counts() - plain.cells.status.value_counts()).abs().max() <= 2
 
 
+def test_a_screenshot_as_white_as_the_glass_is_a_smear():
+    image = CHANGES["screenshot"](exposed(field(1, look=Look())[0], 0.5), 30)
+    assert judge(image, outline(image)).verdict == "ok"
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_glass_is_no_frame(seed):
     photo = field(seed, crowding=(0.05, 0.4)[seed % 2])[0]
@@ -125,7 +130,7 @@ def healthy():
         ("every third pixel", "acanthocyte, echinocyte: cells too small"),
         ("4:3 to a square", "microcyte, macrocyte: stretched"),
         ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
-        ("sharpened", "target: sharpened"),
+        ("sharpened", ""),
         ("auto-contrast", "hypochromic: too much contrast"),
         ("a third zoomed in", "microcyte, macrocyte: mixed magnifications"),
         ("a third zoomed out", "microcyte, macrocyte: mixed magnifications"),

@@ -20,6 +20,7 @@ from .stretch import angularity, elongations, find_stretch, hull_moments, probed
 from .view_measures import over_the_view
 from .without_cells import reason_without_cells
 from ..data.inputs import Picture, load
+from ..data.tiles import BOX, Window
 from ..imaging.regions import Region
 from ..inference.frames import photo_window
 from ..inference.scale import LARGEST
@@ -67,7 +68,11 @@ def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> 
 MOST_EDGE_WIDTH, MOST_COVER, MOST_CONTACT = 0.17, 0.74, 0.6
 _LEAST_EXPLAINED, _DARK, _BLACK, _HANDFUL = 0.45, 1.0, 2.0, 8
 _FLAT, _PRESSED, _CLOSE = 0.25, 0.25, 0.6  # limits on pallor, angularity, and cover and contact together
-_FEWEST_FLAT = 20
+_MANY = 20  # cells
+
+
+def _over(image: np.ndarray, outlines: Outlines, window: Window) -> tuple[float, float, float]:
+    return over_the_view(image[window], Outlines(outlines.labels[window], outlines.diameter, outlines.cells))
 
 
 def _is_feathered_end(measures: Mapping[str, float], statuses: np.ndarray) -> bool:
@@ -77,17 +82,18 @@ def _is_feathered_end(measures: Mapping[str, float], statuses: np.ndarray) -> bo
         measures["angularity"] - 0.7 * measures["contact"]
     )  # round cells that touch are cut apart by straight lines
     pressed = corners > _PRESSED and measures["cover"] + measures["contact"] > _CLOSE
-    return bool(pressed and measures["pallor"] < _FLAT and counted >= max(_FEWEST_FLAT, 2 * overlapping))
+    return bool(pressed and measures["pallor"] < _FLAT and counted >= max(_MANY, 2 * overlapping))
 
-
+# %% ../../nbs/6_analysis/02_quality.ipynb #cell-8
 def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     """Say whether the cells in a field's `outlines` are fit to be counted, and if not, why."""
     photo = image[window := photo_window(image)]
     if outlines.cells.empty:
         return Quality(reason_without_cells(photo))
-    cover, explained, density = over_the_view(
-        photo, Outlines(outlines.labels[window], outlines.diameter, outlines.cells)
-    )
+    cover, explained, density = _over(image, outlines, window)
+    if explained < _LEAST_EXPLAINED and len(outlines.cells) >= _MANY:  # a page as white as the glass shows no frame
+        left, top, right, bottom = outlines.cells[BOX].to_numpy().T
+        cover, explained, density = _over(image, outlines, np.s_[top.min() : bottom.max(), left.min() : right.max()])
     if explained < _LEAST_EXPLAINED:
         return Quality(reason_without_cells(photo))
     width, contact, roughness = across_edges(image, outlines)
@@ -102,7 +108,7 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     }
     return _rounded(next((reason for reason, found in faults.items() if found), "ok"), measures)
 
-# %% ../../nbs/6_analysis/02_quality.ipynb #cell-10
+# %% ../../nbs/6_analysis/02_quality.ipynb #cell-11
 def overall(parts: Sequence[Quality], cells: Sequence[int]) -> Quality:
     """The quality of a picture whose parts hold so many cells: the verdict on most cells, and its parts' measures."""
     votes: Counter[str] = Counter()
@@ -115,7 +121,7 @@ def overall(parts: Sequence[Quality], cells: Sequence[int]) -> Quality:
     means = np.average(np.array([parts[at][1:] for at in measured], float), axis=0, weights=np.take(cells, measured))
     return _rounded(verdict, dict(zip(Quality._fields[1:], means, strict=True)))
 
-# %% ../../nbs/6_analysis/02_quality.ipynb #cell-13
+# %% ../../nbs/6_analysis/02_quality.ipynb #cell-14
 def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None]) -> list[Quality]:
     """The quality of each crop, given the cell in its middle, if it has one."""
     found = [(crop, cell) for crop, cell in zip(crops, cells, strict=True) if cell]
@@ -127,7 +133,7 @@ def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None]) -> 
     rows = iter(np.array([columns[name] for name in names], float).round(3).T.tolist())
     return [Quality("ok", **dict(zip(names, next(rows), strict=True))) if cell else Quality("ok") for cell in cells]
 
-# %% ../../nbs/6_analysis/02_quality.ipynb #cell-16
+# %% ../../nbs/6_analysis/02_quality.ipynb #cell-17
 def pass_rates(sets: Mapping[str, Iterable[Picture]], *, blurs: Sequence[float] = ()) -> pd.DataFrame:
     """The percentage of each set's pictures that gets each verdict.
 

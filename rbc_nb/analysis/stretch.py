@@ -15,7 +15,7 @@ from ..inference.tracing import Outlines
 from ..results.defects import FEW_CELLS
 
 # %% ../../nbs/6_analysis/34_stretch.ipynb #cell-5
-_CELLS_PROBED = 64
+_CELLS_PROBED = 48
 
 
 def probed(outlines: Outlines) -> np.ndarray:

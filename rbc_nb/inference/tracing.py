@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..imaging.preprocess import to_grey
 from ..imaging.regions import Regions, region_of
 from ..imaging.segment import cell_diameter
-from .frames import photo_window
+from .frames import cut_in_line, photo_window
 from .instances import Instance, all_instances, unet_instances, watershed_instances
 from .scale import find_diameter, typical_width
 from .unet_maps import CELL, Maps
@@ -142,6 +142,8 @@ def _trace_with_watershed(image: np.ndarray) -> Traced:
 def _within_frames(image: np.ndarray, trace_photo: Callable[[np.ndarray], Traced]) -> Traced:
     rows, columns = photo_window(image)
     traced = trace_photo(photo := image[rows, columns])
+    if (cut := cut_in_line(traced.regions)).any():
+        traced.cells.loc[cut, "status"] = "border"
     if photo.shape == image.shape:
         return traced
     regions, cells = Regions(image.shape), traced.cells.copy()

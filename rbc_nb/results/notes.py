@@ -38,7 +38,7 @@ def _on_cells(row: _Row) -> _Remarks:
 def _on_sickle_cells(row: _Row, name: str, rules: Rules) -> _Remarks:
     finding, hits = row["sickle_cells"], row.get(f"count_{name}", 0)
     called, places = f"{hits:,} of {count_of(row['cells'], 'cell')}", row.get(f"places_{name}", hits)
-    clumped = f", at {count_of(places, 'place')} clear of clumps" if places < hits else ""
+    clumped = f", at {count_of(places, 'independent place')}" if places < hits else ""
     unrated = "They may be false calls, of which the model states no rate. Check by eye."
     seen, among_counted = row[SICKLE_UNCOUNTED], finding == "present" and hits
     return [

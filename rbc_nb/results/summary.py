@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..classes import SIZES, class_key
 from ..data.inputs import count_of
 from .defects import is_implausible
-from .grading import Places, Rules
+from .grading import Rules
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-5
 def natural_key(name: str) -> tuple[str, str]:
@@ -86,8 +86,7 @@ def _gap(row: Mapping[str, Any], name: str, rules: Rules) -> str:
 def _is_doubtful(row: Mapping[str, Any], name: str, rules: Rules) -> bool:
     if class_key(name) == "sickle":
         return row["sickle_cells"] == "doubtful"
-    hits, found = int(row[f"count_{name}"]), row.get(f"places_{name}")
-    places = None if found is None else Places(found, row["cells_clear"])
+    hits, places = int(row[f"count_{name}"]), row.get(f"places_{name}")
     return row.get(f"corrected_{name}", 0) < hits and rules.doubtful(name, hits, row["cells"], places)
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-15

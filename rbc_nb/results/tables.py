@@ -18,7 +18,7 @@ import pandas as pd
 from ..classes import NOT_A_CELL, SIZES, TRAITS, match_class
 from .defects import find_defects
 from .grading import Rules
-from .places import count_places, lie_clear
+from .places import independent_places
 from .schema import RunSettings
 
 # %% ../../nbs/4_results/03_tables.ipynb #cell-5
@@ -60,17 +60,16 @@ def _count(cells: np.ndarray, classes: Sequence[str], sized: bool) -> dict[str, 
 
 # %% ../../nbs/4_results/03_tables.ipynb #cell-6
 def _places(cells: np.ndarray, names: Sequence[str], diameter: float) -> dict[str, int]:
-    """How many of a picture's cells lie clear, and at how many places those have each of some `names`."""
-    if len(cells) == 1:  # as in every crop
-        [(status, morphology)] = cells[["status", "morphology"]].tolist()
-        return {"cells_clear": 1, f"places_{morphology}": 1} if status == "counted" else {}
-    points = cells["x"] + 1j * cells["y"]
-    clear = lie_clear(points, cells["status"], diameter)
-    found = {f"places_{name}": count_places(points[clear & (cells["morphology"] == name)], diameter) for name in names}
-    return {"cells_clear": int(clear.sum()), **found}
+    """At how many independent places of a picture each of some `names` was called."""
+    called = {name: cells["morphology"] == name for name in names}
+    return {
+        f"places_{name}": independent_places(cells["x"] + 1j * cells["y"], cells["status"], calls, diameter)
+        for name, calls in called.items()
+        if calls.any()
+    }
 
 # %% ../../nbs/4_results/03_tables.ipynb #cell-8
-OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_clear", "cells_corrected", "cells_removed"]
+OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_corrected", "cells_removed"]
 _MEASURES = [
     *("width", "height", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "diameter"),
     *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),

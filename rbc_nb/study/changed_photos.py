@@ -21,7 +21,7 @@ from ..data.parts import field_parts
 from ..data.patients import PATIENTS, PIXEL_SIZE, thin_film
 from ..data.photo_changes import CHANGES, compressed, resized
 from ..inference.frames import photo_window
-from ..results.summary import classes_in
+from ..results.summary import causes_in
 
 # %% ../../nbs/7_study/30_changed_photos.ipynb #cell-4
 NORMAL_WIDTH = 7.5  # µm
@@ -99,9 +99,7 @@ def renamed(before: Patient, plain: Analysis, after: Patient, result: Analysis, 
 
 # %% ../../nbs/7_study/30_changed_photos.ipynb #cell-12
 def _class_rows(sample: Mapping) -> Iterator[dict]:
-    causes = {
-        name: group.rpartition(": ")[2] for group in sample["not_assessed"].split("; ") for name in classes_in(group)
-    }
+    causes = causes_in(sample["not_assessed"])
     for name in (column.removeprefix("grade_") for column in sample if column.startswith("grade_")):
         yield {
             "label": name,
