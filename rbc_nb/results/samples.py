@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from ..classes import SIZES, match_class
-from .defects import is_implausible, spoilt_classes
-from .grading import ICSH, LEAST_CELLS, Grade, Places, Rules, read_thresholds
+from .defects import find_defects, is_implausible, spoilt_classes
+from .grading import ICSH, LEAST_CELLS, Grade, Rules, read_thresholds
 from .notes import note, with_causes
 from .schema import RunSettings
 from .shares import interval
@@ -64,11 +64,9 @@ def _pooled(pictures: _Columns, names: Sequence[str]) -> dict[str, Any]:
     return row | (_pooled_size(pictures) if SIZES[0] in names else {})
 
 
-def _evidence(row: Mapping[str, Any], pictures: _Columns, name: str) -> tuple[int, int, Places | None]:
+def _evidence(row: Mapping[str, Any], pictures: _Columns, name: str) -> tuple[int, int, int | None]:
     """A class's hits, the cells that they were counted among, and its places if those are known."""
-    found = row.get(f"places_{name}")
-    places = None if found is None else Places(found, int(pictures["cells_clear"].sum()))
-    return row[f"count_{name}"], int(pictures["cells"].sum()), places
+    return row[f"count_{name}"], int(pictures["cells"].sum()), row.get(f"places_{name}")
 
 # %% ../../nbs/4_results/33_samples.ipynb #cell-10
 def _unseen(evidence: Mapping[str, tuple[int, int, Places | None]], sickle: str, rules: Rules) -> Causes:
@@ -142,7 +140,8 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
     tallies = [*OTHER_COUNTS, *(column for column in images if column.startswith(("count_", "corrected_", "places_")))]
     figures = {name: images[name].to_numpy(float) for name in ("cells", "diameter_um", "diameter_um_sd", *tallies)}
     spoilt_by = cache(partial(spoilt_classes, defects=rules.defects, classes=names))
-    figures["spoilt"], usable = np.array([*map(spoilt_by, images.defects)]), (images.quality == "ok").to_numpy()
+    defects = find_defects(images, rules.defects)  # anew, since the rows may have been counted a few at a time
+    figures["spoilt"], usable = np.array([*map(spoilt_by, defects)]), (images.quality == "ok").to_numpy()
     columns = [
         *("sample", "images", "cells", *(f"pct_{name}{end}" for name in names for end in _ENDS)),
         *("diameter_um", "diameter_um_sd", *(f"grade_{name}" for name in graded), "sickle_cells", "held_back"),
