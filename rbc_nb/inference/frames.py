@@ -85,7 +85,7 @@ _FEWEST_IN_LINE, _FLAT, _OFF_LINE = 3, 0.6, 2  # cells; the share of its box's s
 def cut_in_line(regions: Regions) -> np.ndarray:
     """Which of a picture's cells are cut by a straight line within it, beyond which no cell lies."""
     cut, boxes = np.zeros(len(regions.cells), bool), regions.boxes * (-1, -1, 1, 1)
-    second_lines = np.s_[:, 1:2], np.s_[1:2], np.s_[:, -2:-1], np.s_[-2:-1]
+    second_lines: tuple = np.s_[:, 1:2], np.s_[1:2], np.s_[:, -2:-1], np.s_[-2:-1]
     for ends, edge, line in zip(boxes.T, (0, 0, *regions.shape[::-1]), second_lines, strict=True):
         if ends.size and ends.max() < edge:
             (outermost,) = np.nonzero(ends >= ends.max() - _OFF_LINE)

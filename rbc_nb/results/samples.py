@@ -69,7 +69,7 @@ def _evidence(row: Mapping[str, Any], pictures: _Columns, name: str) -> tuple[in
     return row[f"count_{name}"], int(pictures["cells"].sum()), row.get(f"places_{name}")
 
 # %% ../../nbs/4_results/33_samples.ipynb #cell-10
-def _unseen(evidence: Mapping[str, tuple[int, int, Places | None]], sickle: str, rules: Rules) -> Causes:
+def _unseen(evidence: Mapping[str, tuple[int, int, int | None]], sickle: str, rules: Rules) -> Causes:
     """The classes that would read 0 or "none found" only because the model misses them."""
     return {
         name: [f"the model misses {rules.misses[name]:.0f}% of them"]

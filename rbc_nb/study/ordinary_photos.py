@@ -7,7 +7,6 @@ __all__ = ['CROWDED_MIX', 'CROWDINGS', 'simulated_sets', 'open_sets', 'uganda_ne
 # %% ../../nbs/7_study/31_ordinary_photos.ipynb #cell-2
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib import pyplot as plt
