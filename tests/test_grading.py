@@ -234,3 +234,13 @@ def test_stored_rules_decide_which_defects_and_places_count():
     cells = field(1000, echinocyte=300) + at((40 * n, 900) for n in range(9))
     rows = [sample(cells, measures=[{"diameter": 21}], rules=Rules.described(data)) for data in (stored, earlier)]
     assert [(row.grade_echinocyte, row.sickle_cells) for row in rows] == [("", "doubtful"), ("3+", "present")]
+
+
+def test_no_zero_is_given_where_the_model_s_misses_could_hide_a_grade():
+    rules = load_rules({"false_calls": FALSE_CALLS, "misses": {"sickle": 70, "target": 40, "teardrop": 40}}, KNOWN)
+    row = sample(field(1000, target=40, teardrop=20), rules=rules)
+    assert (row.grade_target, row.grade_teardrop, row.grade_sickle, row.sickle_cells) == ("", "0", "", "")
+    assert "target: the model misses 40% of them" in row.not_assessed
+    found = sample(field(1000, sickle=30), rules=rules)
+    assert (found.grade_sickle, found.sickle_cells) == ("3+", "present")
+    assert sample(field(1000, sickle=8), rules=rules).sickle_cells == "present"

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rbc_nb.analysis.naming import name_cells, name_crops
+from rbc_nb import analyze, name_cells, name_crops
 from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.data.microscope import Look
+from rbc_nb.data.patients import thin_film
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.inference.crop_scale import crop_diameter
@@ -157,3 +158,34 @@ def test_the_card_gives_an_interval_for_every_class(model):
     for name in MORPHOLOGIES:
         scores = simulated[name]
         assert scores["recall_low"] <= scores["recall"] <= scores["recall_high"]
+
+
+def test_one_patient_s_crops_do_not_sway_another_s_names():
+    own = simulate_cells(["normal", "elliptocyte", "sickle"] * 15, seed=SEED, look=Look(blur=0.05))[0]
+    other = simulate_cells(["normal"] * 20 + ["sickle"] * 60, seed=SEED + 1, look=Look(blur=0.05))[0]
+    crops = {f"{sample}/{at}": crop for sample, some in (("a", own), ("b", other)) for at, crop in enumerate(some)}
+    result, model = analyze(crops, crops=True, quiet=True), load_model("cellnet")
+    alone = name_crops(own, model, diameter=result.run["settings"]["crop_diameter"])
+    assert (result.cells.status[:45] == "counted").all()
+    assert result.cells.morphology_confidence[:45].to_numpy() == pytest.approx(alone.morphology_confidence, abs=1e-4)
+
+
+def test_a_sample_s_fields_are_named_together_and_regrouping_renames_them(tmp_path):
+    mixes = [{"normal": 1}, {"normal": 1, "spherocyte": 1}]
+    fields = [simulate_field(seed=SEED, mix=mix, diameter=26, look=Look()).image for mix in mixes]
+    apart, pooled = (analyze(fields, tmp_path, one_sample=one, quiet=True).cells for one in (False, True))
+    healthy = (apart.image == "picture_1") & (apart.status == "counted")
+    assert pooled.morphology_confidence[healthy].mean() < apart.morphology_confidence[healthy].mean()
+
+
+def test_turned_crops_get_the_same_names(model):
+    crops, _ = simulate_cells(MORPHOLOGIES * 12, seed=SEED, size=96, diameter=48)
+    upright, turned = (name_crops(np.rot90(crops, turns, axes=(1, 2)), model, diameter=48) for turns in (0, 1))
+    assert (upright.morphology != turned.morphology).mean() <= 0.02
+
+
+@pytest.mark.parametrize(("morphology", "share", "grade"), [("schistocyte", 0.03, "3+"), ("spherocyte", 0.35, "3+")])
+def test_a_simulated_patient_is_not_missed(morphology, share, grade):
+    rng, mixes = np.random.default_rng(SEED), {"ill": {"normal": 1 - share, morphology: share}, "well": {"normal": 1}}
+    pictures = {f"{name}/{at}": thin_film(mix, rng)[0] for name, mix in mixes.items() for at in range(6)}
+    assert analyze(pictures, jobs=1, quiet=True).samples[f"grade_{morphology}"].tolist() == [grade, "0"]

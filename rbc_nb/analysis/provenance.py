@@ -67,6 +67,7 @@ _NOT_IN_FINDINGS = (
     "where_it_fails",
     "false_calls",
     "misses",
+    "simulated_misses",
 )
 
 

@@ -53,7 +53,7 @@ def _controls(
 def _corrected_card(classes: list[str], shipped: Card) -> dict[str, Any]:
     usual = shipped.get("prevalence", {})
     shares = np.array([usual.get(name, min(usual.values(), default=1)) for name in classes])
-    kept = {field: shipped[field] for field in ("fits", "decision") if field in shipped}
+    kept = {field: shipped[field] for field in ("fits", "decision", "simulated_misses") if field in shipped}
     return {"classes": classes, "prevalence": dict(zip(classes, (shares / shares.sum()).tolist(), strict=True)), **kept}
 
 

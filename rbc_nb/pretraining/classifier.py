@@ -77,7 +77,7 @@ def calibrate_and_quantise(
         model = load_model(draft)
     named = named_fields(pd.concat(found.values(), ignore_index=True), model)
     rates = {"false_calls": false_calls(named), "misses": misses(named, named_simulated(range(5050, 5100), model))}
-    return network, replace(model, card=model.card | rates)
+    return network, replace(model, card=model.card | rates | {"simulated_misses": ["acanthocyte", "other"]})
 
 
 def _tested_in(sets: Collection[str], model: Model, step: int) -> pd.DataFrame:

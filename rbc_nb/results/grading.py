@@ -87,6 +87,7 @@ class Rules:
     misses: Mapping[str, float] = field(default_factory=dict)  # per cent of a class's cells, where it was measured
     least_places: Mapping[str, int] = field(default_factory=dict)  # for the classes that are tested by their places
     defects: Mapping[str, Defect] = field(default_factory=dict)
+    simulated_misses: Collection[str] = ()  # the classes whose misses were measured on simulated cells
 
     def reached(self, name: str, percent: float) -> str:
         """The highest grade whose threshold a percentage meets."""
@@ -122,6 +123,7 @@ class Rules:
             "thresholds": limits,
             "false_calls": self.false_calls,
             "misses": self.misses,
+            "simulated_misses": self.simulated_misses,
             "least_cells": LEAST_CELLS,
             "least_places": self.least_places,
             "defects": {cause: defect._asdict() for cause, defect in self.defects.items()},
@@ -141,6 +143,7 @@ class Rules:
             data.get("misses", {}),
             data.get("least_places", {}),
             defects,
+            data.get("simulated_misses", ()),
         )
 
 # %% ../../nbs/4_results/02_grading.ipynb #cell-11
@@ -162,4 +165,4 @@ def load_rules(card: Mapping[str, Any], known: Collection[str], thresholds: str 
         source = Rules.source
     else:
         limits, source = read_thresholds(Path(thresholds).expanduser(), known), Path(thresholds).name
-    return Rules(limits, false_calls, source, misses, places, DEFECTS)
+    return Rules(limits, false_calls, source, misses, places, DEFECTS, card.get("simulated_misses", ()))

@@ -85,14 +85,14 @@ def _uncounted_sickle_cells(images: pd.DataFrame, names: Sequence[str]) -> np.nd
     return (images[SICKLE_UNCOUNTED] + left_out).to_numpy()
 
 
-def _sickle_finding(row: Mapping[str, Any], pictures: _Columns, name: str, rules: Rules, unassessed: Causes) -> str:
+def _sickle_finding(row: Mapping[str, Any], pictures: _Columns, name: str, rules: Rules, spoilt: Causes) -> str:
     if row[SICKLE_UNCOUNTED]:
         return "present"
     if not name:
         return ""
     if not row[f"count_{name}"]:
-        return "" if name in unassessed else "none found"
-    in_doubt = name in unassessed or rules.doubtful(name, *_evidence(row, pictures, name))
+        return "" if name in spoilt or rules.could_miss(name, 0, row["cells"]) else "none found"
+    in_doubt = name in spoilt or rules.doubtful(name, *_evidence(row, pictures, name))
     return "doubtful" if in_doubt and not row[f"corrected_{name}"] else "present"
 
 # %% ../../nbs/4_results/33_samples.ipynb #cell-11
@@ -115,8 +115,8 @@ def _sample_row(
         match_class("sickle", counted) or "",
         {name: _evidence(row, own.get(name, pictures), name) for name in counted},
     )
-    unassessed = _unseen(evidence, sickle, rules)
-    unassessed |= {name: causes[name] for name in counted if name in causes and name not in own}
+    spoilt = {name: causes[name] for name in counted if name in causes and name not in own}
+    unassessed = _unseen(evidence, sickle, rules) | spoilt
     barred = [*unassessed, *(SIZES if is_implausible(row["diameter_um"]) else ())]
     grades = {}
     for name in (name for name in graded if name in counted and name not in barred):
@@ -124,7 +124,7 @@ def _sample_row(
         grades[name] = rules.grade(name, hits, cells, row.get(f"corrected_{name}", 0), places)
     row |= {f"grade_{name}": grades.get(name, Grade("")).given for name in graded} | {
         "images": len(pictures["cells"]),
-        "sickle_cells": _sickle_finding(row, own.get(sickle, pictures), sickle, rules, unassessed),
+        "sickle_cells": _sickle_finding(row, own.get(sickle, pictures), sickle, rules, spoilt),
         "held_back": ", ".join(name for name, grade in grades.items() if grade.held_back),
         "not_assessed": with_causes(unassessed),
         "from_fewer_pictures": with_causes({name: causes[name] for name in counted if name in own}),
