@@ -20,7 +20,7 @@ from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
 from rbc_nb.inference import tracing
 from rbc_nb.inference.tracing import SEGMENTERS
-from rbc_nb.models.store import load_model
+from rbc_nb.models.store import MODEL_FORMAT, load_model
 
 PLAIN = Look()
 
@@ -164,7 +164,7 @@ def test_no_smear_no_cells(name):
         ("model.onnx", "cut short", "damaged"),
         ("card.json", "[1, 2", "damaged"),
         ("card.json", "[]", "damaged"),
-        ("card.json", json.dumps({"format": 2}), "Upgrade"),
+        ("card.json", json.dumps({"format": MODEL_FORMAT + 1}), "Upgrade"),
     ],
 )
 def test_a_spoilt_model_is_refused(tmp_path, file, content, message):
