@@ -232,7 +232,7 @@ def test_stored_rules_decide_which_defects_and_places_count():
     stored = json.loads(json.dumps(now.describe()))
     earlier = {key: stored[key] for key in ("source", "thresholds", "false_calls")}
     cells = field(1000, echinocyte=300) + at((40 * n, 900) for n in range(9))
-    rows = [sample(cells, measures=[{"diameter": 21}], rules=Rules.described(data)) for data in (stored, earlier)]
+    rows = [sample(cells, measures=[{"resolution": 21}], rules=Rules.described(data)) for data in (stored, earlier)]
     assert [(row.grade_echinocyte, row.sickle_cells) for row in rows] == [("", "doubtful"), ("3+", "present")]
 
 

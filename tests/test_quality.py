@@ -128,6 +128,7 @@ def healthy():
     [
         ("20 px cells, JPEG 50", "acanthocyte, echinocyte: cells too small"),
         ("every third pixel", "acanthocyte, echinocyte: cells too small"),
+        ("coarse pixels", "acanthocyte, echinocyte: cells too small"),
         ("4:3 to a square", "microcyte, macrocyte: stretched"),
         ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
         ("sharpened", ""),

@@ -143,7 +143,7 @@ def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[F
     crops, diameter = [load(picture) for picture in pictures], settings.crop_diameter or 0
     cells, tables = examine_crops(crops, settings)
     findings = []
-    for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells), strict=True)):
+    for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells, diameter), strict=True)):
         corners = polygon(cell or region_of(np.ones(crop.shape[:2], bool)))
         row = Examined(*(table[place : place + 1] for table in tables))
         drawing = sketch(crop, [corners], diameter, least=_CROP_PIXELS)

@@ -15,7 +15,7 @@ import pandas as pd
 
 from .edges import across_edges
 from .outline import outline
-from .profiles import block_step, profile_measures, rings
+from .profiles import block_step, column_steps, distinct_columns, profile_measures, rings
 from .stretch import angularity, elongations, find_stretch, hull_moments, probed, probed_moments
 from .view_measures import over_the_view
 from .without_cells import reason_without_cells
@@ -38,6 +38,7 @@ class Quality(NamedTuple):
     cover: float | None = None  # the share of the view that lies under cells
     contact: float | None = None  # the share of the outlines that touches other cells
     density: float | None = None  # the cells' optical density to red
+    resolution: float | None = None  # the width of a normal cell, in pixels that are no repeats
     angularity: float | None = None  # how far from an ellipse the usual cell is, in per cent
     pallor: float | None = None  # the share of cells that have one
     clipped: float | None = None  # the share of cells that lie on clipped glass
@@ -55,12 +56,14 @@ def _rounded(verdict: str, measures: Mapping[str, Any]) -> Quality:
 def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> dict[str, Any]:
     """The measures that come from a few dozen cells of a picture, whose `photo` is the part within its frames."""
     profiles, moments = profile_measures(rings(image, probed(outlines)[:, 1:])), probed_moments(outlines)
+    steps = column_steps(photo)
     return {
+        "resolution": outlines.diameter * distinct_columns(steps),
         "angularity": np.median(angularity(moments)),
         "pallor": profiles["pallor"].mean(),
         "clipped": profiles["clipped"].mean(),
         "halo": np.median(profiles["halo"]),
-        "blocking": block_step(photo) / np.median(profiles["depth"]),
+        "blocking": block_step(steps) / np.median(profiles["depth"]),
         **dict(zip(["stretch", "elongation"], find_stretch(moments), strict=True)),
     }
 
@@ -122,14 +125,15 @@ def overall(parts: Sequence[Quality], cells: Sequence[int]) -> Quality:
     return _rounded(verdict, dict(zip(Quality._fields[1:], means, strict=True)))
 
 # %% ../../nbs/6_analysis/02_quality.ipynb #cell-14
-def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None]) -> list[Quality]:
-    """The quality of each crop, given the cell in its middle, if it has one."""
+def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None], diameter: float) -> list[Quality]:
+    """The quality of each crop, given the cell in its middle, if it has one, and a normal cell's `diameter`."""
     found = [(crop, cell) for crop, cell in zip(crops, cells, strict=True) if cell]
     if not found:
         return [Quality("ok")] * len(crops)
     columns = profile_measures(np.concatenate([rings(crop, [cell.box]) for crop, cell in found]))
     columns["elongation"] = elongations(hull_moments(cell.contour for _, cell in found))
-    names = ("pallor", "clipped", "halo", "elongation")
+    columns["resolution"] = np.full(len(found), diameter)
+    names = ("resolution", "pallor", "clipped", "halo", "elongation")
     rows = iter(np.array([columns[name] for name in names], float).round(3).T.tolist())
     return [Quality("ok", **dict(zip(names, next(rows), strict=True))) if cell else Quality("ok") for cell in cells]
 

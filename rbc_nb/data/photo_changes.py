@@ -84,6 +84,7 @@ CHANGES: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "none": lambda image, _: image,
     "20 px cells, JPEG 50": lambda image, diameter: compressed(resized(image, 20 / diameter), 50),
     "every third pixel": lambda image, _: image[::3, ::3].copy(),
+    "coarse pixels": lambda image, _: image[::3, ::3].repeat(3, axis=0).repeat(3, axis=1),
     "JPEG 20": lambda image, _: compressed(image, 20),
     "4:3 to a square": lambda image, _: resized(image, 1, 4 / 3),
     "a stop over": lambda image, _: exposed(image, 1),

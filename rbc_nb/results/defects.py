@@ -24,10 +24,10 @@ class Defect(NamedTuple):
 
 _SPIKY, _BY_PALLOR = ("acanthocyte", "echinocyte"), ("hypochromic", "target", "stomatocyte")
 DEFECTS = {
-    "cells too small": Defect("diameter", 21.5, None, _SPIKY),
-    "JPEG blocks": Defect("blocking", None, 0.07, _SPIKY),
+    "cells too small": Defect("resolution", 21.5, None, _SPIKY),
+    "JPEG blocks": Defect("blocking", None, 0.06, _SPIKY),
     "overexposed": Defect("clipped", None, 0.5, _BY_PALLOR),
-    "too much contrast": Defect("density", None, 0.85, ("hypochromic",)),
+    "too much contrast": Defect("density", None, 0.7, ("hypochromic",)),
     "sharpened": Defect("halo", None, 0.15, ("target",)),
     "stretched": Defect("stretch", 0.95, 1.05, SIZES),
     "cells drawn out one way": Defect("elongation", -0.18, 0.18, ("ovalocyte", *SIZES)),

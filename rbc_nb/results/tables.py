@@ -71,7 +71,7 @@ def _places(cells: np.ndarray, names: Sequence[str], diameter: float) -> dict[st
 # %% ../../nbs/4_results/03_tables.ipynb #cell-8
 OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_corrected", "cells_removed"]
 _MEASURES = [
-    *("width", "height", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "diameter"),
+    *("width", "height", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "resolution"),
     *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),
 ]
 
