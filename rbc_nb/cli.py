@@ -59,7 +59,7 @@ def analyze(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results. A stopped run goes on from there.")],
     crops: Annotated[bool, typer.Option("--crops", help="Each picture holds one centred cell.")] = False,
     samples: Annotated[
-        Path | None, typer.Option(metavar="SHEET", help="CSV or .xlsx with the columns image and sample.")
+        Path | None, typer.Option(metavar="SHEET", help="CSV or .xlsx with image, sample, and any other columns.")
     ] = None,
     one_sample: Annotated[bool, typer.Option("--one-sample", help="Pool all pictures.")] = False,
     pixel_size: Annotated[

@@ -311,7 +311,8 @@ def test_a_rerun_does_only_what_changed(smears, out, examined, monkeypatch):
     (smears / "loose.png").write_bytes(b"")
     assert rerun() == ["loose.png", "b.png"]
     assert results(out) == results(analyze(smears, quiet=True).folder) and not (out / "masks/p2").exists()
-    assert len(rerun(pixel_size=0.3)) == 3
+    assert rerun(pixel_size=0.3) == ["loose.png"]  # which failed before
+    assert results(out) == results(analyze(smears, pixel_size=0.3, quiet=True).folder)
     monkeypatch.setattr(provenance, "__version__", "99")
     assert rerun(pixel_size=0.3, model=shutil.copytree(SHIPPED / "cellnet", out.with_name("moved"))) == ["loose.png"]
     monkeypatch.setattr(provenance, "version", lambda package: "99")

@@ -92,8 +92,10 @@ def test_coco(result, tmp_path):
 
 def test_overlays_are_the_originals_with_outlines(result, tmp_path):
     export(result, "overlays", tmp_path)
-    changed = np.abs(read_image(tmp_path / "p2/a.png.jpg") - field(1).image.astype(int)).max(axis=2) > 40
     mask = result.mask("p2/a.png")
+    drawn, legend = np.split(read_image(tmp_path / "p2/a.png.jpg"), [len(mask)])
+    assert np.median(legend) > 250 and legend.min() < 50
+    changed = np.abs(drawn - field(1).image.astype(int)).max(axis=2) > 40
     rims = np.hypot(*np.gradient((mask > 0).astype(float))) > 0
     assert changed[rims].mean() > 0.3 and changed[rims].mean() > 3 * changed[~rims].mean()
 

@@ -72,7 +72,6 @@ def test_each_setting_counts():
     changes = [
         {},
         {"segmenter": "watershed"},
-        {"pixel_size": 0.1},
         {"crops": True},
         {"crops": True, "crop_diameter": 9},
     ]

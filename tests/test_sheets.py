@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 from rbc_nb.data.inputs import group
+from rbc_nb.data.sample_sheet import read_sample_sheet
 from rbc_nb.data.sheets import decode
 from rbc_nb.errors import InputError
 
@@ -26,10 +27,14 @@ SAVED = {
 }
 
 
+def grouped(sheet):
+    return group(PICTURES, listed=read_sample_sheet(sheet, PICTURES).sample_of)
+
+
 @pytest.mark.parametrize("kind", SAVED)
 def test_every_way_of_saving_reads_the_same(kind, tmp_path):
     (tmp_path / "sheet.csv").write_bytes(SAVED[kind])
-    assert group(PICTURES, sheet=tmp_path / "sheet.csv")[0] == EXPECTED
+    assert grouped(tmp_path / "sheet.csv")[0] == EXPECTED
 
 
 @pytest.mark.parametrize("encoding", ["utf_8", "utf_8_sig", "utf_16", "cp1252"])
@@ -45,7 +50,7 @@ def test_any_single_accent_or_sign_is_read_exactly(encoding):
 def test_a_sheet_that_fits_no_encoding_is_refused(content, tmp_path):
     (tmp_path / "sheet.csv").write_bytes(content)
     with pytest.raises(InputError, match="Save it as 'CSV UTF-8'"):
-        group(PICTURES, sheet=tmp_path / "sheet.csv")
+        grouped(tmp_path / "sheet.csv")
 
 
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
@@ -55,7 +60,7 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
         sheet.append(row)
     sheet["B4"], sheet["B4"].number_format = 7, "000"
     book.save(tmp_path / "sheet.xlsx")
-    assert group(PICTURES, sheet=tmp_path / "sheet.xlsx")[0] == EXPECTED
+    assert grouped(tmp_path / "sheet.xlsx")[0] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -74,10 +79,10 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
 def test_a_doubtful_row_is_named(text, message, tmp_path):
     (tmp_path / "sheet.csv").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
-        group(PICTURES, sheet=tmp_path / "sheet.csv")
+        grouped(tmp_path / "sheet.csv")
 
 
 def test_unlisted_pictures_keep_their_folder_and_are_mentioned(tmp_path):
     (tmp_path / "sheet.csv").write_text("image,sample\nb.jpg,007\n")
-    samples, sentence = group(PICTURES, sheet=tmp_path / "sheet.csv")
+    samples, sentence = grouped(tmp_path / "sheet.csv")
     assert list(samples.values()) == ["p1", "007", "p2"] and "does not list 2 pictures" in sentence

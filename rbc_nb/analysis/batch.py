@@ -7,6 +7,7 @@ __all__ = ['analyze']
 import atexit
 import hashlib
 import json
+import logging
 import shutil
 import tempfile
 from collections import defaultdict
@@ -27,10 +28,12 @@ from .sample_names import ReadPicture, name_sample
 from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
 from ..classes import MORPHOLOGIES, TRAITS
 from ..data.inputs import Picture, Source, checksum, gather, group
+from ..data.sample_sheet import SampleSheet, read_sample_sheet
 from ..errors import InputError
 from ..models.store import load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
 from ..results.database import DATABASE, Database, open_database
+from ..results.details import renamed_columns
 from ..results.folder import OutputFolder, remove_empty_folders, take_folder
 from ..results.grading import load_rules
 from ..results.history import known_names
@@ -68,6 +71,31 @@ def _with_keys(listing: Listing, method: str) -> Listing:
     }
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-7
+_log = logging.getLogger(__name__)
+_MOST_CROP_ZOOM = 1.05
+
+
+def _read_sheet(
+    samples: str | Path | pd.DataFrame | None, pictures: Mapping[str, Picture], settings: RunSettings
+) -> SampleSheet:
+    sheet = (
+        SampleSheet({}, {}, {}, []) if samples is None else read_sample_sheet(samples, pictures, settings.pixel_size)
+    )
+    scales = {scale for name in pictures if (scale := sheet.pixel_sizes.get(name, settings.pixel_size))}
+    if settings.crops and scales and max(scales) > _MOST_CROP_ZOOM * min(scales):
+        raise InputError("The crops of one call share a scale. Analyse those of each pixel_size separately.")
+    for column in sheet.per_picture:
+        _log.warning("The sheet's column %s differs between a sample's pictures, so samples.csv omits it.", column)
+    return sheet
+
+
+def _with_sheet(listing: Listing, sheet: SampleSheet, pixel_size: float | None) -> Listing:
+    return {
+        name: own._replace(pixel_size=sheet.pixel_sizes.get(name, pixel_size), details=sheet.details.get(own.sample))
+        for name, own in listing.items()
+    }
+
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-9
 @dataclass
 class _Work:
     """A run in a folder that it has taken."""
@@ -113,7 +141,7 @@ class _Work:
                 bar.update(sum(len(self.copies[key]) for key in done))
             next(fresh, None)  # lets the pool finish
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-9
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-11
 def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> Iterator[tuple[str, bytes]]:
     """Yield the key and the packed names of each picture's cells, and enter that key in the `listing`."""
     samples: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -131,7 +159,7 @@ def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> 
             listing.update({image: listing[image]._replace(names=key) for image in images})
             yield key, names
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-11
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-13
 def _check_corrections(path: Path, pictures: Mapping[str, Picture], classes: list[str], crops: bool) -> None:
     known = known_names(path, {name: _path_of(picture) for name, picture in pictures.items()}, classes, crops)
     read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
@@ -151,12 +179,15 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
     """Name the cells, and put the new results in the place of any earlier ones."""
     path, listing = work.folder.path, work.listing
     work.database.add_names(_name_cells(listing, work.database, work.settings))
-    fingerprint = digest({name: [listed.key, listed.names] for name, listed in listing.items()})
+    fingerprint = digest({name: [listed.key, listed.names, listed.pixel_size] for name, listed in listing.items()})
     ending = {"fingerprint": fingerprint, "finished": datetime.now(UTC).isoformat(timespec="seconds")}
     stored = ResultsStore(path, path, work.database, {"format": RESULTS_FORMAT} | run | ending, listing)
     with suppress(InputError), open_store(path) as earlier:
         stored.earlier = earlier
-    return Analysis(path, publish(stored, work.folder))
+    report = publish(stored, work.folder)
+    for column, name in renamed_columns(report.details, report.samples).items():
+        _log.warning("samples.csv has a column %s of its own, so the sheet's is called %s there.", column, name)
+    return Analysis(path, report)
 
 
 def _scratch_folder() -> str:
@@ -168,7 +199,7 @@ def _scratch_folder() -> str:
 def _as_path(given: object) -> str | None:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else None
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-12
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-14
 def analyze(
     source: Source,
     out: str | Path | None = None,
@@ -197,6 +228,7 @@ def analyze(
         Each picture holds one centred cell.
     samples
         A CSV or .xlsx file, or a DataFrame, with the columns `image` and `sample`. By default a folder is a sample.
+        A column `pixel_size` gives each picture's own, and the other columns are added to the table of samples.
     one_sample
         Pool all pictures.
     pixel_size
@@ -222,9 +254,9 @@ def analyze(
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
     pictures = gather(source)
-    sample_of, grouping = group(pictures, sheet=samples, one_sample=one_sample, crops=crops)
     settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
-    run = provenance(settings)
+    run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)
+    sample_of, grouping = group(pictures, listed=sheet.sample_of, one_sample=one_sample, crops=crops)
     known = dict.fromkeys([*run["classes"], *MORPHOLOGIES, *TRAITS])
     rules = load_rules(load_model(model).card, known, thresholds)
     path = Path(_scratch_folder() if out is None else out).expanduser().absolute()
@@ -234,7 +266,7 @@ def analyze(
     if not quiet:
         print(grouping, flush=True)
 
-    listing = _list_pictures(pictures, sample_of, crops, quiet)
+    listing = _with_sheet(_list_pictures(pictures, sample_of, crops, quiet), sheet, settings.pixel_size)
     if crops:
         checksums = {name: listed.checksum for name, listed in listing.items() if listed.checksum}
         settings = with_crop_scale(pictures, checksums, settings)
@@ -242,5 +274,5 @@ def analyze(
     with _start(path, _with_keys(listing, rerun_key(run)), run["classes"], settings) as work:
         work.examine(pictures, jobs, scheduler, quiet)
         sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds)}
-        run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs}
+        run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs, "scales_in_sheet": bool(sheet.pixel_sizes)}
         return _finish(work, run | {"input": _as_path(source), "grading": rules.describe(), "grouping": grouping})

@@ -24,9 +24,10 @@ from ..data.images import background_colour, rescale
 from ..data.inputs import Source
 from ..data.tiles import BOX
 from ..errors import InputError
-from ..results.drawing import NOT_COUNTED, Sketch, marks, overlay
+from ..results.drawing import NOT_COUNTED, Mark, draw_marks, marks
 from ..results.folder import take_folder
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set
+from ..results.legend import with_legend
 from ..results.masks import Mask
 from ..results.migration import upgrade
 from ..results.results_store import ResultsStore, originals
@@ -87,11 +88,13 @@ def _plan_imagej(results: _Exported) -> Iterator[_File]:
 
 
 def _overlay(results: _Exported, image: str) -> bytes:
-    picture, rows = results.original(image), results.rows(image)
-    drawing = Sketch(bytes(imagecodecs.jpeg8_encode(picture, 100)), [row["outline"] for row in rows])
-    plain = (NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in rows)
+    picture, rows = results.original(image).copy(), results.rows(image)
+    plain = [NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in rows]
     starred = [mark._replace(tag=mark.tag + "*" * row["corrected"]) for mark, row in zip(plain, rows, strict=True)]
-    return overlay(drawing, picture.shape[1], starred, longest=max(picture.shape))
+    draw_marks(picture, [row["outline"] for row in rows], picture.shape[1], starred)
+    key = [mark for mark in marks(results.classes) if mark in plain]
+    key += [Mark("named by a person", "", "*")] * any(row["corrected"] for row in rows)
+    return bytes(imagecodecs.jpeg8_encode(with_legend(picture, key, results.stored.pixel_size(image)), 85))
 
 
 def _plan_overlays(results: _Exported) -> Iterator[_File]:

@@ -110,5 +110,5 @@ def rerun_key(run: Mapping[str, Any]) -> str:
     run
         What `provenance` gave.
     """
-    unused = {"model": None} | ({"segmenter": None} if run["settings"]["crops"] else {})
+    unused = {"model": None, "pixel_size": None} | ({"segmenter": None} if run["settings"]["crops"] else {})
     return digest([run["versions"] | {"rbc_nb": None}, run["models"], run["settings"] | unused])

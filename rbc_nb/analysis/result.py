@@ -16,6 +16,7 @@ import pandas as pd
 from ..data.inputs import count_of
 from ..errors import InputError
 from ..results.apply_corrections import CORRECTIONS, FIELDS
+from ..results.details import with_details
 from ..results.folder import Unwritable
 from ..results.grading import LEAST_CELLS
 from ..results.masks import Mask
@@ -120,7 +121,7 @@ class Analysis(_LiveResults):
     @property
     def samples(self) -> pd.DataFrame:
         """A row for each sample, as in samples.csv."""
-        return self._current().samples
+        return with_details((report := self._current()).samples, report.details)
 
     @property
     def cells(self) -> pd.DataFrame:

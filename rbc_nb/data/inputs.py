@@ -11,10 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from .images import PICTURE_SUFFIXES, Scan, find_pictures, open_image, read_image, to_rgb
-from .sheets import PictureNames, read_sheet
 from ..errors import InputError
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-5
@@ -92,27 +90,6 @@ def open_picture(picture: Picture) -> np.ndarray | Scan:
     return load(picture) if isinstance(picture, np.ndarray) else open_image(picture)
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-11
-def _listed_samples(sheet: str | Path | pd.DataFrame, pictures: Mapping[str, Picture]) -> dict[str, str]:
-    if isinstance(sheet, pd.DataFrame):
-        if not {"image", "sample"} <= set(sheet.columns):
-            raise InputError("The table of samples needs the columns image and sample.")
-        rows, title = sheet[["image", "sample"]].astype("string").fillna(""), "The table of samples"
-    else:
-        rows, title = read_sheet(sheet, ["image", "sample"]), str(sheet)
-    if rows.empty:
-        raise InputError(f"{title} lists no pictures. Add a row for each.")
-    names = PictureNames({name: str(given) if isinstance(given, Path) else name for name, given in pictures.items()})
-    samples: dict[str, str] = {}
-    for row, image, sample in rows.itertuples():
-        where = f"{title}, row {row}: {image!r}"
-        meant = names.meant(image, f"{title}, row {row}")
-        if not sample:
-            raise InputError(f"{where} has no sample. Fill it in.")
-        if samples.setdefault(meant, sample) != sample:
-            raise InputError(f"{where} is already in sample {samples[meant]!r}. Keep one of the two rows.")
-    return samples
-
-# %% ../../nbs/0_data/17_inputs.ipynb #cell-14
 def count_of(number: int, noun: str) -> str:
     """A number with its noun, such as "1 picture" or "1,200 pictures"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -121,7 +98,7 @@ def count_of(number: int, noun: str) -> str:
 def group(
     pictures: Mapping[str, Picture],
     *,
-    sheet: str | Path | pd.DataFrame | None = None,
+    listed: Mapping[str, str] | None = None,
     one_sample: bool = False,
     crops: bool = False,
 ) -> tuple[dict[str, str], str]:
@@ -131,24 +108,23 @@ def group(
     ----------
     pictures
         From `gather`.
-    sheet
-        A file or table with the columns `image` and `sample`.
+    listed
+        The sample of each picture that a sheet lists.
     one_sample
         Pool all pictures.
     crops
         The pictures are crops, so the loose ones make one sample.
     """
-    if one_sample and sheet is not None:
+    if one_sample and listed:
         raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
     folders = {name: name.rpartition("/")[0] for name in pictures}
     samples = {name: folder or ("loose crops" if crops else name) for name, folder in folders.items()}
-    listed = {} if sheet is None else _listed_samples(sheet, pictures)
-    unlisted = [folder for name, folder in folders.items() if name not in listed]
+    unlisted = [folder for name, folder in folders.items() if name not in (listed or {})]
     loose = "the loose crops make one sample" if crops else "each loose picture is a sample of its own"
     rule = " and ".join(["each folder is a sample"] * any(unlisted) + [loose] * (not all(unlisted)))
     if one_sample:
         samples, rule = dict.fromkeys(pictures, "all"), "all are pooled"
     elif listed:
         rest = f". It does not list {count_of(len(unlisted), 'picture')}, for which {rule}" if unlisted else ""
-        samples, rule = samples | listed, f"grouped as the sheet says{rest}"
+        samples, rule = {**samples, **listed}, f"grouped as the sheet says{rest}"
     return samples, f"{count_of(len(samples), 'picture')} in {count_of(len(set(samples.values())), 'sample')}: {rule}."

@@ -70,21 +70,22 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _rows_below(grid: list[list[str]], start: int, columns: Sequence[str], path: Path) -> pd.DataFrame:
+def _rows_below(grid: list[list[str]], start: int, columns: Sequence[str], path: Path, others: bool) -> pd.DataFrame:
     header = [name.strip().casefold() for name in grid[start]]
     if twice := [name for name in columns if header.count(name) > 1]:
         raise InputError(f"{path}, row {start + 1}: there are two columns called {twice[0]}. Rename one.")
-    rows = {}
+    further = [at for at, name in enumerate(header) if others and name and name not in columns]
+    places, rows = [*map(header.index, columns), *further], {}
     for number, row in enumerate(grid[start + 1 :], start + 2):
         if path.suffix.lower() == ".csv" and any(value.strip() for value in row[len(header) :]):
             raise InputError(
                 f"{path}, row {number} has more values than the header. Put quotes around text with commas."
             )
-        named = dict(zip(header, map(tidy, row), strict=False))
-        values = [named.get(name, "") for name in columns]
-        if any(values) and [value.casefold() for value in values] != list(columns):
+        values = [tidy(row[at]) if at < len(row) else "" for at in places]
+        if any(needed := values[: len(columns)]) and [value.casefold() for value in needed] != list(columns):
             rows[number] = values
-    return pd.DataFrame(list(rows.values()), index=list(rows), columns=list(columns), dtype=str)
+    names = [*columns, *(tidy(grid[start][at]) for at in further)]
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=str)
 
 # %% ../../nbs/0_data/16_sheets.ipynb #cell-12
 class Sheet(NamedTuple):
@@ -95,7 +96,7 @@ class Sheet(NamedTuple):
     separator: str
 
 
-def parse_sheet(content: bytes, path: Path, columns: Sequence[str]) -> Sheet:
+def parse_sheet(content: bytes, path: Path, columns: Sequence[str], *, others: bool = False) -> Sheet:
     """Read a sheet that is already in memory.
 
     Parameters
@@ -106,23 +107,25 @@ def parse_sheet(content: bytes, path: Path, columns: Sequence[str]) -> Sheet:
         Where they came from. Its suffix tells the format, and errors name it.
     columns
         The names of the columns to read, in lower case.
+    others
+        Read the other columns too, under their names as written.
     """
     for separator, grid in _grids(content, path):
         for index, row in enumerate(grid):
             if set(columns) <= set(header := [name.strip().casefold() for name in row]):
                 if separator and grid[-1]:
                     raise InputError(f'{path}, row {len(grid)}: a quote (") is never closed. Close or delete it.')
-                return Sheet(_rows_below(grid, index, columns, path), header, separator)
+                return Sheet(_rows_below(grid, index, columns, path, others), header, separator)
     raise InputError(f"{path} has no header row with the columns {', '.join(columns[:-1])} and {columns[-1]}. Add one.")
 
 
-def read_sheet(path: str | Path, columns: Sequence[str]) -> pd.DataFrame:
-    """Read some `columns` of a CSV or .xlsx file as text. The index is the row's number in a spreadsheet."""
+def read_sheet(path: str | Path, columns: Sequence[str], *, others: bool = False) -> pd.DataFrame:
+    """Read some `columns` of a CSV or .xlsx file as text, or the `others` too. The index is the row's number."""
     try:
         content = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the sheet {path}: {error.strerror}.") from None
-    return parse_sheet(content, Path(path), columns).table
+    return parse_sheet(content, Path(path), columns, others=others).table
 
 # %% ../../nbs/0_data/16_sheets.ipynb #cell-16
 def name_hash(name: str) -> str:

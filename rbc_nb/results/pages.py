@@ -50,6 +50,7 @@ class Method:
     classes: list[str]
     pixel_size: float | None
     rules: Rules
+    scales_in_sheet: bool = False  # whether the sample sheet gives some pictures a pixel size of their own
 
     @cached_property
     def text(self) -> str:
@@ -90,5 +91,5 @@ def method_of(run: Mapping[str, Any], rules: Rules) -> Method:
     """The method of a `run`, the contents of run.json, whose samples were graded by the `rules`."""
     settings, checksum = run["settings"], run["models"]["classifier"]["checksum"]
     model = PureWindowsPath(settings["model"]).name or "of the lab"  # splits at either kind of slash
-    version = run["versions"]["rbc_nb"]
-    return Method(run["finished"][:10], version, model, checksum[:12], run["classes"], settings["pixel_size"], rules)
+    date, version, in_sheet = run["finished"][:10], run["versions"]["rbc_nb"], settings.get("scales_in_sheet", False)
+    return Method(date, version, model, checksum[:12], run["classes"], settings["pixel_size"], rules, in_sheet)

@@ -53,6 +53,8 @@ class Listed(NamedTuple):
     key: str  # of its findings
     path: str  # absolute; empty for an array
     names: str  # the key of its cells' names
+    pixel_size: float | None = None  # in µm. Format 1 has none here, since it stored the cells' sizes
+    details: dict[str, str] | None = None  # of its sample, from the sample sheet
 
 
 Listing = dict[str, Listed]

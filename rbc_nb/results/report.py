@@ -19,6 +19,7 @@ from .defects import spoilt_classes
 from .drawing import Mark, Sketch, data_url, overlay
 from .folder import OutputFolder
 from .grading import Rules
+from .legend import scale_bar
 from .pages import Method, method_of, templates
 from .sample_page import PAGE_FOLDER, SamplePage, ShownPicture, page_name
 from .summary import Summary, causes_in, natural_key, summarise
@@ -49,6 +50,7 @@ class Report:
     run: Mapping[str, Any]
     images: pd.DataFrame
     samples: pd.DataFrame
+    details: pd.DataFrame  # the sample sheet's columns for those `samples`. They may hold names: no page shows them
     rules: Rules
     recall: Recall
 
@@ -67,7 +69,8 @@ class Report:
     def pictures(self) -> list[Row]:
         """The pictures, in natural order."""
         return _rows(
-            self.images[["image", "sample", "error", "quality", "defects", "duplicate_of", "checksum"]], "image"
+            self.images[["image", "sample", "error", "quality", "defects", "duplicate_of", "checksum", "pixel_size"]],
+            "image",
         )
 
     @cached_property
@@ -153,6 +156,7 @@ class _Figure(NamedTuple):
     picture: Row
     url: str
     marks: list[Mark]
+    scale: tuple[str, float] | None  # a scale bar's label, and its length in per cent of the picture's width
 
 
 def _figures(report: Report, pictures: Iterable[Row]) -> dict[str, Any]:
@@ -161,7 +165,8 @@ def _figures(report: Report, pictures: Iterable[Row]) -> dict[str, Any]:
     for picture in pictures:
         shown = shown_picture(report, picture)
         marks = [report.method.marks[kind] for kind in shown.kinds]
-        figures.append(_Figure(picture, data_url(overlay(report.sketch(shown.name), shown.width, marks)), marks))
+        url, size = data_url(overlay(report.sketch(shown.name), shown.width, marks)), picture["pixel_size"]
+        figures.append(_Figure(picture, url, marks, scale_bar(100, size * shown.width / 100) if size > 0 else None))
     drawn = {mark for figure in figures for mark in figure.marks}
     return {"figures": figures, "key": [mark for mark in report.method.marks if mark in drawn]}
 

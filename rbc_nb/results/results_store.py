@@ -21,6 +21,7 @@ from ..data.inputs import Picture, Source, checksum, gather, load
 from ..errors import InputError
 from .apply_corrections import CORRECTIONS, FIELDS, read_content
 from .database import DATABASE, open_database
+from .details import sample_details, with_details
 from .folder import STATE, UNFINISHED, OutputFolder, locked, take_folder
 from .grading import Rules
 from .history import corrections_checksum
@@ -99,10 +100,10 @@ class ResultsStore(EditableCells):
 
     def count(self, images: Iterable[str]) -> pd.DataFrame:
         """The rows of images.csv for some `images`."""
-        rows = [(name, *self.listing[name][:3]) for name in images]
-        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum"])
+        rows = [(name, *self.listing[name][:3], self.pixel_size(name)) for name in images]
+        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum", "pixel_size"])
         rules = Rules.described(self.run["grading"])
-        return image_table(pictures, self.recall, self.run["classes"], rules, _settings(self.run))
+        return image_table(pictures, self.recall, self.run["classes"], rules)
 
     def grade(self, images: pd.DataFrame) -> pd.DataFrame:
         """The rows of samples.csv for some rows of `images`."""
@@ -111,7 +112,8 @@ class ResultsStore(EditableCells):
     def report(self) -> Report:
         """Count and grade the corrected cells."""
         run, images = self.run | {"corrections": self._on_corrections()}, self.count(self.listing)
-        return Report(run, images, self.grade(images), Rules.described(run["grading"]), self.recall)
+        samples, rules = self.grade(images), Rules.described(run["grading"])
+        return Report(run, images, samples, sample_details(self.listing, samples["sample"]), rules, self.recall)
 
     def write(self) -> Report:
         """Make the masks, the tables and the report follow the corrections, as those are once the folder is free."""
@@ -141,7 +143,7 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
     contents = (
         _cell_lines(stored),
         csv_file(report.images, compact=True),
-        csv_file(report.samples, compact=True),
+        csv_file(with_details(report.samples, report.details, as_written=True), compact=True),
         [overview(report)],
     )
     stage_sample_pages(report, folder)

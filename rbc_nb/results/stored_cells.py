@@ -43,6 +43,7 @@ from rbc_nb.results.history import (
 from .masks import Mask
 from .records import Listing
 from .schema import side_by_side, unpack
+from .sizes import with_sizes
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-5
 Point = tuple[str, int, int]  # a picture's name, x and y
@@ -77,7 +78,12 @@ class FoundCells:
             halves = self.database.recall(listed.key, "measurements"), self.database.recall(listed.names, "names")
         except KeyError:
             raise replaced(self.folder) from None
-        return side_by_side(*map(unpack, halves))
+        cells = side_by_side(*map(unpack, halves))
+        return with_sizes(cells, listed.pixel_size) if listed.pixel_size else cells
+
+    def pixel_size(self, image: str) -> float | None:
+        """The width of a picture's pixels in µm, if it is known."""
+        return self.listing[image].pixel_size or self.run["settings"]["pixel_size"]
 
     def facts(self, image: str) -> dict[str, Any]:
         """A picture's size, its normal cells' diameter, and its quality. There are none if it failed."""

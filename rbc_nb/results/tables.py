@@ -19,7 +19,6 @@ from ..classes import NOT_A_CELL, SIZES, TRAITS, match_class
 from .defects import find_defects
 from .grading import Rules
 from .places import independent_places
-from .schema import RunSettings
 
 # %% ../../nbs/4_results/03_tables.ipynb #cell-5
 Recall = Callable[[str, str], Any]  # as `ResultsStore.recall`: a picture's table of "cells", or part of its `Findings`
@@ -76,22 +75,20 @@ _MEASURES = [
 ]
 
 
-def image_table(
-    pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], rules: Rules, settings: RunSettings
-) -> pd.DataFrame:
-    """Add its quality, defects, counts and percentages to each row of `image`, `sample`, `error` and `checksum`."""
+def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], rules: Rules) -> pd.DataFrame:
+    """Add quality, defects, counts and shares to rows of `image`, `sample`, `error`, `checksum` and `pixel_size`."""
     names, placed = list(dict.fromkeys([*classes, *TRAITS])), [name for name in rules.least_places if name in classes]
     counts = [f"count_{name}" for name in names]
     tallies = [*(f"corrected_{name}" for name in classes), *(f"places_{name}" for name in placed), SICKLE_UNCOUNTED]
-    unassessed = [] if settings.pixel_size else [f"count_{name}" for name in SIZES if name not in classes]
+    unsized = dict.fromkeys(f"count_{name}" for name in SIZES if name not in classes)
     columns = ["cells", *OTHER_COUNTS, *_MEASURES, *counts, *tallies]
-    blank = dict.fromkeys(columns, 0) | dict.fromkeys([*_MEASURES, *unassessed])
+    blank = dict.fromkeys(columns, 0) | dict.fromkeys(_MEASURES)
     rows, verdicts, figures_of = np.empty((len(pictures), len(columns))), [], itemgetter(*columns)
-    for row, image in zip(rows, pictures.image.tolist(), strict=True):
+    for row, image, sized in zip(rows, pictures.image.tolist(), pictures.pixel_size.notna().tolist(), strict=True):
         if facts := json.loads(recall(image, "facts") or "{}"):
             cells = recall(image, "cells")
-            facts |= _count(cells, classes, bool(settings.pixel_size)) | _places(cells, placed, facts["diameter"])
-        row[:] = figures_of(blank | facts)
+            facts |= _count(cells, classes, sized) | _places(cells, placed, facts["diameter"])
+        row[:] = figures_of(blank | ({} if sized else unsized) | facts)
         verdicts.append(facts.get("verdict", "unreadable"))
     whole = dict.fromkeys(["cells", *OTHER_COUNTS, *tallies], "int64") | {"width": "Int64", "height": "Int64"}
     figures = pd.DataFrame(rows.round(4), columns=columns).astype(whole)
@@ -104,6 +101,7 @@ def image_table(
         shares.round(4).set_axis([f"pct_{name}" for name in names], axis=1),
         pictures[["checksum"]].assign(duplicate_of=first.where(quality == "duplicate", "")),
         figures.drop(columns="cells"),
+        pictures[["pixel_size"]].astype(float),
     ]
     images = pd.concat(parts, axis=1)
     return images.assign(defects=find_defects(images, rules.defects))
