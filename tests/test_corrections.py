@@ -19,7 +19,7 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.errors import InputError
 from rbc_nb.finetune.reviewed import reviewed_cells
-from rbc_nb.results.corrections import edited
+from rbc_nb.results.corrections import edited, join_rows, split_rows
 from rbc_nb.results.folder import locked
 from rbc_nb.results.galleries import CORRECTED
 from rbc_nb.results.masks import Mask, encode_mask, erase_cells
@@ -235,7 +235,8 @@ def test_cells_are_erased_from_a_scan_a_few_tiles_at_a_time(highest, monkeypatch
 @pytest.mark.parametrize(("name", "encoding"), [("Müller", "cp1252"), ("Łódź", "utf-8-sig"), ("e\u0301", "utf-8-sig")])
 def test_no_name_is_lost_to_the_files_encoding(name, encoding):
     text = HEADER + "frottis é.jpg,1,2,sickle\n"
-    assert edited(text.encode("cp1252"), {}, [(name, 3, 4, "target")]) == f"{text}{name},3,4,target\n".encode(encoding)
+    ours, _ = edited(split_rows(text.encode("cp1252")), {}, [(name, 3, 4, "target")])
+    assert join_rows(ours) == f"{text}{name},3,4,target\n".encode(encoding)
 
 
 @pytest.mark.parametrize(
@@ -245,8 +246,10 @@ def test_a_change_keeps_the_rest_of_the_file(separator, encoding):
     text = 'Ward 3\r\nnote|Y|X|Image|Morphology\r\n"two\nlines"| 1|2|"é.jpg"|Sickle\r\n\r\n'
     text += "mine|3|4|a|target\r\n|5|6|a|other"
     after = text.replace("a|target", "a|").replace("|5|6|a|other", "|8|7|b|normal\r\n")
-    content = edited(text.replace("|", separator).encode(encoding), {5: "", 6: ""}, [("b", 7, 8, "normal")])
-    assert content == after.replace("|", separator).encode(encoding)
+    ours, gone = edited(
+        split_rows(text.replace("|", separator).encode(encoding)), {5: "", 6: ""}, [("b", 7, 8, "normal")]
+    )
+    assert join_rows(ours) == after.replace("|", separator).encode(encoding) and gone == [6]
 
 
 def test_the_session_saves_each_change_and_takes_it_back(analysed, out, session):

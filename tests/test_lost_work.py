@@ -22,13 +22,14 @@ from test_corrections import HEADER, analysed, cells, correct, out, row, smears 
 from rbc_nb import InputError, analyze, export, open_analysis
 from rbc_nb.analysis import pipeline
 from rbc_nb.analysis.sample_names import name_sample
+from rbc_nb.data import sheets
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells
 from rbc_nb.results import folder as folders
 from rbc_nb.results.apply_corrections import Correction
-from rbc_nb.results.corrections import edited
 from rbc_nb.results.history import MISSING, PRESENT, follow
 from rbc_nb.results.results_store import open_store
+from rbc_nb.results.review_session import ReviewSession
 
 ELSEWHERE = "it was made on another picture of this name"
 
@@ -36,10 +37,7 @@ ELSEWHERE = "it was made on another picture of this name"
 def review(folder, cell, morphology):
     """Correct a cell as the review does. With "", take its correction back."""
     with open_store(folder, editing=True) as stored:
-        rows = {row.row: morphology for row in stored.corrections.rows.get((cell.image, cell.cell), [])}
-        stored.save_corrections(
-            edited(stored.content, rows, [] if rows else [(cell.image, cell.x, cell.y, morphology)])
-        )
+        stored.correct({(cell.image, cell.cell): (cell.x, cell.y, morphology)})
 
 
 def named(result):
@@ -118,6 +116,36 @@ def test_a_row_can_be_deleted_on_purpose(out, cells):
     assert (out / "corrections.csv").read_text() == HEADER + row(cells[1], "teardrop") + moved
 
 
+def test_a_stale_sheet_cannot_quietly_bring_back_what_was_taken_back(out, cells):
+    review(out, cells[0], "sickle")
+    path, result = out / "corrections.csv", open_analysis(out)
+    in_the_spreadsheet = path.read_text()
+    review(out, cells[0], "")
+    assert result.missing_corrections.empty
+    for _ in range(2):
+        path.write_text(in_the_spreadsheet)
+        assert result.restore_corrections().morphology.tolist() == ["taken back"] and named(result) == []
+    path.write_text(in_the_spreadsheet)
+    assert len(result.dismiss_corrections()) == 1 and result.missing_corrections.empty and named(result) == ["sickle"]
+
+
+def test_a_key_parses_only_its_own_row_and_knows_what_a_new_reading_would(out, cells, monkeypatch):
+    lines = [f"{row(cell, 'target').strip()},{'mine' * (at % 2)}\n" for at, cell in enumerate(cells[:4] + cells[:2])]
+    (out / "corrections.csv").write_text("Ward 3\nimage,x,y,morphology,note\n" + "\n".join(lines))
+    session, real, parsed = ReviewSession(out, open_analysis(out).fingerprint), sheets.decode, []
+    monkeypatch.setattr(session.updater, "start", lambda: None)
+    monkeypatch.setattr(sheets, "decode", lambda content: parsed.append(content) or real(content))
+    rng = np.random.default_rng(0)
+    for place, kind in zip(
+        rng.choice([cell.Index for cell in cells[:6]], 40).tolist(), rng.integers(3, size=40), strict=True
+    ):
+        parsed.clear()
+        session.correct(place, int(kind) or None, *session.galleries.given_to([place]))
+        assert all(content.count(b"\n") <= 2 for content in parsed)
+        with session.open() as kept, open_store(out) as fresh:
+            assert kept.sheet == fresh.sheet and kept.text == fresh.text and not fresh.missing
+
+
 def test_restoring_never_overrules_a_later_judgement(out, cells):
     review(out, cells[0], "target")
     (out / "corrections.csv").unlink()
@@ -128,9 +156,9 @@ def test_restoring_never_overrules_a_later_judgement(out, cells):
 
 def test_a_change_is_not_saved_over_one_that_was_made_meanwhile(out, cells):
     with open_store(out, editing=True) as stored, pytest.raises(InputError, match="Not saved"):
-        content = edited(stored.content, {}, [(cells[0].image, cells[0].x, cells[0].y, "target")])
+        assert not stored.sheet.rows
         correct(out, row(cells[1], "other"))
-        stored.save_corrections(content)
+        stored.correct({(cells[0].image, cells[0].cell): (cells[0].x, cells[0].y, "target")})
     assert named(open_analysis(out)) == ["other"]
 
 
@@ -140,11 +168,11 @@ def test_however_the_file_is_edited_a_row_keeps_its_first_picture(versions):
     history, first = [], {}
     for points, picture in versions:
         rows = [Correction(number, "a", x, 0, "sickle", "a") for number, x in enumerate(points)]
-        history, own = follow(history, rows, lambda _, picture=picture: picture, by_hand=True)
+        history, own = follow(history, rows, lambda _, picture=picture: picture)
         assert [entry.picture for entry in own] == [first.setdefault(x, picture) for x in points]
         assert sorted(entry.x for entry in history if entry.state == PRESENT) == sorted(points)
         assert {entry.x for entry in history if entry.state == MISSING} >= first.keys() - set(points)
-        assert follow(history, rows, lambda _: "C", by_hand=True) == (history, own)
+        assert follow(history, rows, lambda _: "C") == (history, own)
 
 
 # Corrections belong to their pictures
@@ -206,14 +234,15 @@ def test_a_copied_file_holds_in_a_new_folder(smears, cells, tmp_path):
 
 def test_two_processes_correct_one_folder_at_once(out, cells):
     script = (
-        "import sys, pathlib; from rbc_nb import open_analysis; from rbc_nb.results.corrections import edited\n"
+        "import sys, pathlib; from rbc_nb import open_analysis\n"
         "from rbc_nb.results.results_store import open_store\n"
         "for point in sys.argv[2:]:\n"
         "    with open_store(pathlib.Path(sys.argv[1]), editing=True) as stored:\n"
-        "        stored.save_corrections(edited(stored.content, {}, [('p1/a.png', *point.split(), 'target')]))\n"
+        "        cell, x, y = map(int, point.split())\n"
+        "        stored.correct({('p1/a.png', cell): (x, y, 'target')})\n"
         "    open_analysis(sys.argv[1])\n"
     )
-    points = [f"{cell.x} {cell.y}" for cell in cells]
+    points = [f"{cell.cell} {cell.x} {cell.y}" for cell in cells]
     kernels = [subprocess.Popen([sys.executable, "-c", script, out, *points[start::2]]) for start in (0, 1)]
     assert [kernel.wait(120) for kernel in kernels] == [0, 0]
     assert pd.read_csv(out / "cells.csv").corrected.sum() == len(cells) and open_analysis(out).missing_corrections.empty

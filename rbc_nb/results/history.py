@@ -2,13 +2,13 @@
 
 # %% auto #0
 __all__ = ['HISTORY', 'PRESENT', 'MISSING', 'DELETED', 'STATES', 'PictureNow', 'Entry', 'read_history', 'write_history',
-           'known_names', 'corrections_checksum', 'follow']
+           'known_names', 'corrections_checksum', 'entry_of', 'follow', 'record_changes']
 
 # %% ../../nbs/4_results/15_history.ipynb #cell-2
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,12 +41,12 @@ def read_history(folder: Path) -> list[Entry]:
 
 
 def write_history(history: Sequence[Entry], folder: Path) -> None:
-    """Replace a results folder's entries."""
+    """Replace the entries of a results `folder` with a new `history`."""
     write_text(json.dumps({"entries": history}, separators=(",", ":")), folder / HISTORY)
 
 
 def known_names(folder: Path, paths: Mapping[str, str], classes: Sequence[str], crops: bool) -> Known:
-    """What a folder's corrections may name, given the `paths` of a run's pictures and its model's `classes`."""
+    """What a `folder`'s corrections may name in a run of fields or `crops` at some `paths`, by a model of `classes`."""
     seen, written = read_record(folder / SEEN), {entry.written for entry in read_history(folder)}
     names = PictureNames({name: path or name for name, path in paths.items()}, set(seen.get("images", [])), written)
     return Known(names, list(dict.fromkeys([*classes, *seen.get("classes", [])])), crops)
@@ -65,17 +65,19 @@ def _row_key(row: Correction) -> tuple[str, int, int, str]:
     return name_hash(row.written), row.x, row.y, row.morphology
 
 
-def _recognise(
-    history: Sequence[Entry], rows: Sequence[Correction], states: Sequence[str], picture_now: PictureNow
-) -> list[int | None]:
-    """The place of each row's entry among those in some `states`. No entry is given to two rows."""
+def entry_of(row: Correction, picture: str) -> Entry:
+    """The entry of a `row` that belongs to the `picture` with this checksum."""
+    return Entry(*_row_key(row), name_hash(row.image), picture)
+
+
+def _recognise(history: Sequence[Entry], rows: Sequence[Correction], picture_now: PictureNow) -> list[int | None]:
+    """The place of each row's entry. No entry is given to two rows."""
     places, found = defaultdict(list), list[int | None]()
     for place, entry in enumerate(history):
-        if entry.state in states:
-            places[entry[:4]].append(place)
+        places[entry[:4]].append(place)
     for row in rows:
         if len(alike := places[_row_key(row)]) > 1:  # when in doubt, a row is not of the picture that is here
-            alike.sort(key=lambda at: (states.index(history[at].state), history[at].picture == picture_now(row)))
+            alike.sort(key=lambda at: (STATES.index(history[at].state), history[at].picture == picture_now(row)))
         found.append(alike.pop(0) if alike else None)
     return found
 
@@ -87,7 +89,7 @@ def _without_repeats(entries: Sequence[Entry]) -> list[Entry]:
 
 # %% ../../nbs/4_results/15_history.ipynb #cell-8
 def follow(
-    history: Sequence[Entry], rows: Sequence[Correction], picture_now: PictureNow, *, by_hand: bool
+    history: Sequence[Entry], rows: Sequence[Correction], picture_now: PictureNow
 ) -> tuple[list[Entry], list[Entry]]:
     """Bring a history up to date with the `rows` of corrections.csv.
 
@@ -99,28 +101,37 @@ def follow(
         All the rows that the file now has.
     picture_now
         Gives the checksum of the picture that a row names, or "" if there is none.
-    by_hand
-        Whether the file was changed outside rbc. If not, each change is known to be meant.
 
     Returns
     -------
     tuple
         The new history, and the entry of each row.
     """
-    places = _recognise(history, rows, STATES if by_hand else [PRESENT], picture_now)
+    places = _recognise(history, rows, picture_now)
     recognised, entries = set(places), list(history)
     gone = {place for place, entry in enumerate(history) if entry.state == PRESENT and place not in recognised}
     copied, changed = {entry[:4]: entry for entry in history}, {history[place][:3]: place for place in gone}
     for place in gone:
-        entries[place] = history[place]._replace(state=MISSING if by_hand else DELETED)
+        entries[place] = history[place]._replace(state=MISSING)
     own = []
     for row, found in zip(rows, places, strict=True):
         key, origin = _row_key(row), None if found is None else history[found]
-        if by_hand and not (origin := origin or copied.get(key)) and key[:3] in changed:
+        if not (origin := origin or copied.get(key)) and key[:3] in changed:
             origin = entries[changed[key[:3]]] = history[changed[key[:3]]]._replace(state=DELETED)
-        own.append(Entry(*key, name_hash(row.image), (origin and origin.picture) or picture_now(row)))
+        own.append(entry_of(row, (origin and origin.picture) or picture_now(row)))
         if found is None:
             entries.append(own[-1])
         else:
             entries[found] = own[-1]
     return _without_repeats(entries), own
+
+# %% ../../nbs/4_results/15_history.ipynb #cell-12
+def record_changes(history: Sequence[Entry], deleted: Iterable[Entry], made: Iterable[Entry]) -> list[Entry]:
+    """A `history` in which some entries were `deleted` on purpose, and others `made`."""
+    entries, left = list(history), Counter(deleted)
+    for place, entry in enumerate(history if left else []):
+        if left.get(entry):
+            left[entry] -= 1
+            entries[place] = entry._replace(state=DELETED)
+    entries += (entry if entry.morphology else entry._replace(state=MISSING) for entry in made)
+    return _without_repeats(entries)

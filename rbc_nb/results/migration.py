@@ -103,7 +103,7 @@ def _bind_corrections(folder: Path, listing: Listing) -> None:
     pictures = {image: listed.checksum for image, listed in listing.items() if not listed.error}
     with suppress(InputError):  # a slip in the file is reported when the results are read
         if rows := read_corrections(read_content(folder / CORRECTIONS), folder / CORRECTIONS, known):
-            write_history(follow([], rows, lambda row: pictures.get(row.image, ""), by_hand=True)[0], folder)
+            write_history(follow([], rows, lambda row: pictures.get(row.image, ""))[0], folder)
 
 
 def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) -> None:

@@ -95,7 +95,7 @@ class ResultsStore(EditableCells):
                 {name: getattr(row, name) for name in ("row", *FIELDS)} | {"reason": reason}
                 for row, reason in self.corrections.unused
             ],
-            "missing": [row._asdict() for row in self.missing.values()],
+            "missing": [row._asdict() for row in self.missing_rows()],
         }
 
     def count(self, images: Iterable[str]) -> pd.DataFrame:

@@ -14,7 +14,6 @@ import numpy as np
 
 from ..classes import NOT_A_CELL
 from ..errors import InputError
-from .corrections import edited
 from .drawing import NOT_COUNTED, UNCOUNTED, data_url, marks
 from .galleries import Galleries, cut_tiles
 from .history import corrections_checksum
@@ -33,9 +32,9 @@ class FollowedFolder:
             self._follow(stored)
 
     def _follow(self, stored: ResultsStore) -> None:
-        self._read = {name: getattr(stored, name) for name in ("sheet", "content", "corrections", "missing")}
+        self._read = {name: getattr(stored, name) for name in (*stored.CACHED, "known")}
         self.corrections = stored.corrections
-        self.vanished = [f"{row.image} at {row.x}, {row.y}: {row.morphology}" for row in stored.missing.values()]
+        self.vanished = [f"{row.image} at {row.x}, {row.y}: {row.morphology}" for row in stored.missing_rows()]
         self.galleries.follow(self.corrections)
 
     @contextmanager
@@ -133,9 +132,7 @@ class ReviewSession(Viewer):
                 return None
             rows = self.corrections.rows.get((image, number), [])
             if (before := rows[-1].morphology if rows else "") != name:
-                classes = {row.row: name for row in (rows[-1:] if name else rows)}
-                added = [] if rows else [(image, int(x), int(y), name)]
-                stored.save_corrections(edited(stored.content, classes, added))
+                stored.correct({(image, number): (int(x), int(y), name)})
         return before
 
     def correct(self, cell: int, kind: int | None, seen: int | None = None) -> dict[str, Any]:
