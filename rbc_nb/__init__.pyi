@@ -7,6 +7,7 @@ from .analysis.outline import outline as outline
 from .analysis.result import open_analysis as open_analysis
 from .analysis.review import review as review
 from .analysis.train import train as train
+from .analysis.validate import validate as validate
 from .data.images import read_image as read_image
 from .errors import InputError as InputError
 from .models.store import load_model as load_model

@@ -20,6 +20,7 @@ AT_THE_TOP = {
     "analysis.result": ["open_analysis"],
     "analysis.review": ["review"],
     "analysis.train": ["train"],
+    "analysis.validate": ["validate"],
     "data.images": ["read_image"],
     "errors": ["InputError"],
     "models.store": ["load_model"],

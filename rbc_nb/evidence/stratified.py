@@ -11,7 +11,7 @@ import numpy as np
 import scipy  # loads its slow parts only when they are used
 
 # %% ../../nbs/4a_evidence/21_stratified.ipynb #cell-5
-_UNSURE, _POWER = 0.2, 0.75
+_UNSURE, _POWER, _HEAD_START = 0.2, 0.75, 10
 
 
 def stratify(calls: np.ndarray, confidence: np.ndarray) -> np.ndarray:
@@ -25,7 +25,8 @@ def draw_order(strata: np.ndarray, random: np.ndarray) -> np.ndarray:
     sizes, order = np.bincount(strata), np.lexsort((random[0], strata))
     own = strata[order]
     ranks = np.arange(len(order)) - (sizes.cumsum() - sizes)[own]
-    return order[np.argsort((ranks + random[1, order]) / (sizes[own] ** _POWER * (1 + own % 2)))]
+    pace = (sizes[own] + _HEAD_START) ** _POWER * (1 + own % 2)
+    return order[np.argsort((ranks + random[1, order]) / pace)]
 
 # %% ../../nbs/4a_evidence/21_stratified.ipynb #cell-8
 class Tally(NamedTuple):

@@ -16,14 +16,13 @@ import scipy  # loads its slow parts only when they are used
 
 from ..classes import match_class
 from ..data.files import SHIPPED
-from ..data.sheets import read_sheet
+from ..data.sheets import NOT_GIVEN, read_sheet
 from ..errors import InputError
 from .defects import DEFECTS, Defect
 
 # %% ../../nbs/4_results/02_grading.ipynb #cell-5
 ICSH = SHIPPED / "icsh-2015.csv"
 GRADES = ("1+", "2+", "3+")
-_NOT_GIVEN = ("", "-", "–", "n/a", "na")
 
 
 class Limit(NamedTuple):
@@ -55,7 +54,7 @@ def read_thresholds(path: str | Path, known: Collection[str] = ()) -> Thresholds
             raise InputError(f"{where}: there is no class {name!r}. Choose from: {', '.join(known)}.")
         if name in thresholds:
             raise InputError(f"{where}: {name} is listed twice. Keep one of the two rows.")
-        given = [(grade, text) for grade, text in zip(GRADES, texts, strict=True) if text.casefold() not in _NOT_GIVEN]
+        given = [(grade, text) for grade, text in zip(GRADES, texts, strict=True) if text.casefold() not in NOT_GIVEN]
         thresholds[name] = {grade: _limit(text, f"{where}: {grade} of {name}") for grade, text in given}
         if any(lower >= higher for lower, higher in pairwise(thresholds[name].values())):
             raise InputError(f"{where}: each grade of {name} must begin above the one before it.")
