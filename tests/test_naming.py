@@ -80,12 +80,7 @@ def test_crops_are_named_at_any_scale(model, size, diameter):
     assert (name_crops(crops, model).morphology == truth).mean() > 0.8
 
 
-FRAGMENTS = pytest.param(
-    "schistocyte", marks=pytest.mark.xfail(strict=True, reason="alone, they give too small a scale")
-)
-
-
-@pytest.mark.parametrize("morphology", ["normal", "sickle", "acanthocyte", "target", FRAGMENTS])
+@pytest.mark.parametrize("morphology", ["normal", "sickle", "acanthocyte", "target", "schistocyte"])
 def test_crops_of_one_class_keep_their_scale_and_name(model, morphology):
     crops, _ = simulate_cells([morphology] * 30, seed=SEED, size=80, diameter=45, look=Look())
     assert crop_diameter(crops, model) == pytest.approx(45, rel=0.15)

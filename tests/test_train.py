@@ -21,11 +21,16 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.patients import thin_film
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.data.splits import find_duplicates
+from rbc_nb.data.tiles import box_centres
 from rbc_nb.errors import InputError
-from rbc_nb.finetune.adapt import analyser_names, simulate_labelled
+from rbc_nb.finetune.adapt import simulate_labelled
 from rbc_nb.finetune.corrected_head import WATCHED, fit_corrections, rehearsal
+from rbc_nb.finetune.labelled_points import locate_points, point_pictures
+from rbc_nb.finetune.reviewed import corrected_pictures
+from rbc_nb.inference.decision import name_together
 from rbc_nb.inference.paper_models import colour_squares
-from rbc_nb.inference.reading import apply_head
+from rbc_nb.inference.reading import Reading, apply_head, read_field
+from rbc_nb.inference.tracing import Outlines
 from rbc_nb.models import store
 from rbc_nb.models.store import load_model
 
@@ -100,6 +105,7 @@ def test_class_folders_give_exactly_their_classes_in_fields_and_crops_of_any_sca
     assert set(trained.card["classes"]) == set(trained.card["prevalence"]) == set(NAMES)
     assert set(trained.card["false_calls"]) == {*NAMES, "hypochromic"} - {"007"} and trained.scores.shipped.isna().all()
     assert set(trained.card["misses"]) == set(NAMES) and trained.card["prevalence"]["007"] > 0.5
+    assert trained.card["decision"] == "sample" and not trained.card["context"]
     cells = write_fields(tmp_path / "in", {"a.png": 1}, dict.fromkeys(NAMES.values(), 1))
     result = analyze(tmp_path / "in", model=trained.folder, quiet=True)
     assert (names_at(result, cells).map(NAMES) == cells.morphology).mean() > 0.85
@@ -204,6 +210,7 @@ def test_points_from_a_sheet_as_excel_saves_it(tmp_path):
     assert result.exit_code == 0 and "split by field" in result.output and "classes that both know" in result.output
     card = load_model(tmp_path / "model").card
     assert card["classes"] == ["Normal", "burr"] and card["scores"][0]["trained"] > 90
+    assert card["decision"] == "sample" and card["context"]
 
 
 @pytest.mark.parametrize(
@@ -294,7 +301,9 @@ def test_corrections_are_learnt_from_a_results_folder(tmp_path):
         train(tmp_path / "results", tmp_path / "model", model="svm")
     moved = (tmp_path / "in").rename(tmp_path / "moved")
     training, shipped = train(tmp_path / "results", tmp_path / "model", source=moved), load_model("cellnet").card
-    assert all(training.card[field] == shipped[field] for field in ("classes", "fits", "least_confidence"))
+    assert all(
+        training.card[field] == shipped[field] for field in ("classes", "fits", "decision", "context", "second_look")
+    )
     assert all(training.card["false_calls"][name] >= rate for name, rate in shipped["false_calls"].items())
     scores = training.scores.set_index("cells")
     assert scores.trained["corrected"] > 60 > scores.shipped["corrected"]
@@ -321,8 +330,8 @@ def test_even_bad_corrections_neither_erase_other_classes_nor_invent_dangerous_o
     corrected.table["label"] = said
     head, card = fit_corrections(corrected, rehearsed, network.card)
     assert card["classes"][:12] == list(MORPHOLOGIES) and said in card["classes"]
-    before = analyser_names(unseen.upright, network.card).morphology
-    after = analyser_names(apply_head(head, unseen.upright), card).morphology
+    before = name_together(unseen.upright, network.card).morphology
+    after = name_together(apply_head(head, unseen.upright), card).morphology
     for name in set(MORPHOLOGIES) - {shown}:
         assert (after == name)[unseen.labels == name].sum() >= (before == name)[unseen.labels == name].sum() - 3
     for name in WATCHED:
@@ -339,6 +348,32 @@ def test_corrections_of_crops_leave_the_other_crops_alone(crops, tmp_path):
     spiky = after.image.str.startswith("stekelcél")
     assert (after.morphology[spiky] == "acanthocyte").mean() > 0.7
     assert (after.morphology == before.morphology)[~spiky].mean() > 0.94
+
+
+def test_a_few_labelled_cells_come_with_all_their_neighbours(tmp_path):
+    write_fields(tmp_path / "in", {"a.png": 1}, {"normal": 3, "spherocyte": 1})
+    counted = analyze(tmp_path / "in", tmp_path / "results", quiet=True).cells.query("status == 'counted'")
+    points = counted[["image", "x", "y"]][:3].assign(morphology="target")
+    points.to_csv(sheet := tmp_path / "results/corrections.csv", index=False)
+    pictures = {"a.png": tmp_path / "in/a.png"}
+    [from_points] = point_pictures(locate_points(sheet, pictures)[0], pictures)
+    [from_corrections] = corrected_pictures(tmp_path / "results")
+    assert from_points.counted.tolist() == from_corrections.counted.tolist() == box_centres(counted).tolist()
+
+
+def test_corrections_of_crops_leave_the_cells_of_fields_alone(simulated):
+    network = load_model("cellnet")
+    corrected = simulate_labelled(["echinocyte"] * 10, network, seed=8)
+    corrected.table["label"] = "acanthocyte"
+    head, card = fit_corrections(corrected, simulated[0], network.card)
+    mix = {"normal": 8, "spherocyte": 2, "target": 1, "sickle": 1, "schistocyte": 1}
+    fields = [simulate_field(seed=seed, diameter=24, mix=mix) for seed in range(6)]
+    readings = [
+        read_field(x.image, Outlines(x.mask, 24, x.cells.query("status == 'counted'")), network) for x in fields
+    ]
+    reading = Reading(*map(np.concatenate, zip(*readings, strict=True)))
+    before, after = name_together(reading, network.card), name_together(apply_head(head, reading), card)
+    assert len(before) > 200 and (after.morphology == before.morphology).mean() > 0.96
 
 
 def test_only_its_own_folders_are_overwritten(crops, model, tmp_path):

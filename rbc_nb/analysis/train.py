@@ -108,7 +108,7 @@ def _write(out: Path, head: Head, card: dict[str, Any], held_out: pd.DataFrame) 
     return Training(out, card, score_table(held_out), shown)
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-12
-_CORRECTIONS, _ROWS_SHOWN = "corrections", 10
+_CORRECTIONS, _CLASS_FOLDERS, _ROWS_SHOWN = "corrections", "class folders", 10
 
 
 class _Labels(NamedTuple):
@@ -142,7 +142,7 @@ def _find_labels(labels: Path, source: Source | None, out: Path, network: Model)
         return _points(sheets[0], source)
     if out.resolve().is_relative_to(labels.resolve()):
         raise InputError(f"Inside {labels}, the model would be taken for a class. Give --out a folder elsewhere.")
-    return _Labels("class folders", partial(class_folder_pictures, labels))
+    return _Labels(_CLASS_FOLDERS, partial(class_folder_pictures, labels))
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-15
 def _learn(
@@ -160,6 +160,7 @@ def _learn(
     notes = [*labels.notes, *_notes(cells.table, set(held_out.label), original, unit, are_corrections)]
     card = {"kind": "classifier", "method": method, **learnt.card, "input_scale": network.card["input_scale"]} | {
         "colour_mix": network.mix,
+        "context": network.card["context"] and (method, labels.form) != (EMBEDDING, _CLASS_FOLDERS),
         "second_look": network.card["second_look"],
         "training_data": {"from": labels.form, "cells": counts, "split_by": unit, "notes": notes},
         "scores": json.loads(score_table(held_out).to_json(orient="records")),

@@ -47,7 +47,7 @@ def _own_diameters(crops: Sequence[np.ndarray], labels: pd.Series, shared: float
     diameters, readings = shared * (sides / np.median(sides)).clip(1), []  # a small crop may just be tight
     for _ in range(SCALE_ROUNDS):
         views = [crop_views([crop], diameter, network.mix) for crop, diameter in zip(crops, diameters, strict=True)]
-        readings.append(read_views(np.concatenate(views), network))
+        readings.append(read_views(np.concatenate(views), network.without_second_look()))
         diameters *= readings[-1].zoom ** 2
     any_size = pd.Series(np.take(network.card["classes"], readings[0].morphology.argmax(axis=1))).isin(_ANY_SIZE)
     any_size |= is_size(labels)

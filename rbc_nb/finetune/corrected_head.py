@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from ..classes import match_class
-from .adapt import UNCAPPED, Card, fit_layers, simulate_labelled
-from .labelled import POSES, LabelledCells
+from ..data.simulate import simulate_field
+from ..data.tiles import box_centres
+from .adapt import UNCAPPED, Card, fit_layers, simulated_pictures
+from .labelled import POSES, LabelledCells, LabelledPicture
 from ..inference.decision import assign_classes
 from ..inference.heads import EMBEDDING
 from ..inference.reading import Reading, apply_head
@@ -21,12 +23,23 @@ from ..models.store import Head, Model
 # %% ../../nbs/5_finetune/05_corrected_head.ipynb #cell-5
 _KEPT = 0.1  # how many corrections an uncorrected cell counts for, at most
 _ALL_SEEN, _ALL_UNSEEN = 100, 30  # and all those of the pictures with corrections, and of the others
-_REHEARSED = 30  # cells of each class
+_REHEARSED, _REHEARSED_FIELDS, _SEED = 20, 5, 2**41  # loose cells of each class, and fields
+
+
+def _simulated_field(classes: list[str], seed: int) -> LabelledPicture:
+    mix = dict.fromkeys(classes, 1) | {"normal": len(classes) / 2}
+    field = simulate_field(seed=seed, shape=(200, 200), diameter=26, mix=mix, crowding=0.45)
+    cells = field.cells.query("status == 'counted'")
+    middles = box_centres(cells)
+    cells = cells.assign(image="", sample="", label=cells.morphology, x=middles[:, 0], y=middles[:, 1])
+    return LabelledPicture(field.image, field.diameter, cells, counted=middles)
 
 
 def rehearsal(network: Model) -> LabelledCells:
     """Simulated cells of every shipped class, which a corrected classifier must go on naming as it did."""
-    return simulate_labelled(network.card["classes"] * _REHEARSED, network, seed=2**41)
+    classes = network.card["classes"]
+    fields = [_simulated_field(classes, _SEED + number) for number in range(_REHEARSED_FIELDS)]
+    return LabelledCells.of([*simulated_pictures(classes * _REHEARSED, _SEED), *fields], network)
 
 
 def _weights(table: pd.DataFrame) -> np.ndarray:

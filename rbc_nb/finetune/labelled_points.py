@@ -141,7 +141,10 @@ def _locate(points: pd.DataFrame, image: np.ndarray, sheet: Path) -> tuple[pd.Da
     middle_x, middle_y = box_centres(found.cells.set_index("cell").reindex(numbers)).T
     inside = points.x.between(0, width, "left") & points.y.between(0, height, "left")
     points = points.assign(middle_x=middle_x, middle_y=middle_y, diameter=found.diameter, on_cell=numbers > 0)
-    return points.assign(inside=inside, extent=f"{width} wide and {height} high"), _slips(cells, points)
+    counted = [box_centres(found.cells.query("status == 'counted'"))] * len(points)
+    return points.assign(inside=inside, extent=f"{width} wide and {height} high", counted=counted), _slips(
+        cells, points
+    )
 
 
 def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.DataFrame, list[int]]:
@@ -150,8 +153,8 @@ def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.Data
     Returns
     -------
     tuple
-        The `image`, `sample` and `label` of each cell, `x` and `y` of its middle, and the `diameter` of a normal cell;
-        and the numbers of the rows that were left out, since they lie on no cell.
+        The `image`, `sample` and `label` of each cell, `x` and `y` of its middle, the `diameter` of a normal cell and
+        the middles of its picture's `counted` ones; and the numbers of the rows that were left out, as on no cell.
     """
     if (labels := read_labels(sheet, pictures)).empty:
         raise InputError(f"{sheet} gives no cell a class, so there is nothing to learn from.")
@@ -165,4 +168,4 @@ def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.Data
 def point_pictures(cells: pd.DataFrame, pictures: Mapping[str, Picture]) -> Iterator[LabelledPicture]:
     """Yield each of the `pictures` that holds some of the `cells` which `locate_points` found."""
     for name, rows in cells.groupby("image"):
-        yield LabelledPicture(load(pictures[name]), rows.diameter.iloc[0], rows)
+        yield LabelledPicture(load(pictures[name]), rows.diameter.iloc[0], rows, counted=rows.counted.iloc[0])

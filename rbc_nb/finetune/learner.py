@@ -73,7 +73,7 @@ def shipped_names(cells: LabelledCells, shipped: Card, answer: str) -> pd.Series
     """
     known, classes = SHAPES if answer == "shape" else shipped["classes"], sorted(set(cells.labels.tolist()))
     spelling = {name: match_class(name, classes) or name for name in known}
-    names = analyser_names(cells.upright, shipped, cells.table.image)[answer].map(spelling)
+    names = analyser_names(cells.upright, shipped, cells.table)[answer].map(spelling)
     return names.where(cells.table.label.map(class_key).isin(["", *known]))
 
 # %% ../../nbs/5_finetune/10_learner.ipynb #cell-11
@@ -132,19 +132,16 @@ def learn_classes(cells: LabelledCells, folds: Folds, network: Model, method: st
     probabilities, labelled = with_temperature(reading.morphology, temperature), is_class.mean(axis=0)
     wanted = np.array(list(smear_prevalence(classes, healthy, network.card).values())) / labelled
     weights = affordable_weights(wanted, probabilities, is_class[tested].argmax(axis=1))
-    head, reading = (
-        calibrated(head, temperature, weights),
-        reading._replace(morphology=reweight(probabilities, weights)),
-    )
+    reading, in_smear = (reading._replace(morphology=reweight(probabilities, each)) for each in (weights, wanted))
+    head = calibrated(head, temperature, weights)
 
     prevalence = dict(zip(classes, (labelled * weights / (labelled @ weights)).tolist(), strict=True))
-    card = {"classes": classes, "prevalence": prevalence, "fits": {}, "least_confidence": {}}
-    alone = assign_classes(reading, card).morphology
+    card = {"classes": classes, "prevalence": prevalence, "fits": {}, "decision": "sample"}
+    normal = assign_classes(reading, card).morphology[labels.isin(healthy)]
     simulated = name_simulated(Model(network.card | card, network.session, head))
-    abnormal = [name for name in classes if name not in healthy]
-    card["false_calls"] = false_calls(abnormal, alone[labels.isin(healthy)], simulated, network.card)
-    card["misses"] = misses(labels, alone)
-    return Learnt(head, card, analyser_names(reading, card, cells.table.image[tested]).morphology.set_axis(tested))
+    card["false_calls"] = false_calls([x for x in classes if x not in healthy], normal, simulated, network.card)
+    card["misses"] = misses(labels, assign_classes(in_smear, card).morphology)
+    return Learnt(head, card, analyser_names(reading, card, cells.table.iloc[tested]).morphology.set_axis(tested))
 
 # %% ../../nbs/5_finetune/10_learner.ipynb #cell-17
 def learn_corrections(cells: LabelledCells, folds: Folds, network: Model) -> Learnt:
@@ -159,4 +156,4 @@ def learn_corrections(cells: LabelledCells, folds: Folds, network: Model) -> Lea
     seen, usual = misses(labels, assign_classes(reading, card).morphology), shipped.get("misses", {})
     card["misses"] = {name: rate for name, rate in seen.items() if name not in shipped["classes"]}
     card["misses"] |= {name: max(rate, seen.get(name, 0)) for name, rate in usual.items()}
-    return Learnt(head, card, analyser_names(reading, card, cells.table.image[tested]).morphology.set_axis(tested))
+    return Learnt(head, card, analyser_names(reading, card, cells.table.iloc[tested]).morphology.set_axis(tested))

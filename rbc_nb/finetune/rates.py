@@ -16,7 +16,7 @@ from ..data.simulate import simulate_cells
 from .adapt import Card
 from .corrected_head import WATCHED
 from .labelled import LabelledCells
-from ..inference.decision import assign_classes
+from ..inference.decision import name_together
 from ..inference.reading import read_crops
 from ..models.store import Model
 
@@ -70,10 +70,10 @@ _ODD = [name for name in MORPHOLOGIES if name not in ("normal", *WATCHED)]
 
 
 def name_simulated(model: Model) -> pd.DataFrame:
-    """The `label` of some simulated cells from healthy smears, and the `name` that a classifier gives each."""
+    """The `label` of some simulated cells from healthy smears, and their `name` as a classifier's one sample."""
     labels = ["normal"] * _NORMAL + _ODD * _OF_EACH_KIND
     crops, _ = simulate_cells(labels, seed=2**43, size=2 * _WIDTH, diameter=_WIDTH)
-    names = assign_classes(read_crops(list(crops), _WIDTH, model), model.card).morphology
+    names = name_together(read_crops(list(crops), _WIDTH, model), model.card).morphology
     return pd.DataFrame({"label": labels, "name": names})
 
 # %% ../../nbs/5_finetune/11_rates.ipynb #cell-17

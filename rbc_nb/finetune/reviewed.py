@@ -76,7 +76,9 @@ def corrected_pictures(results: Path, source: Source | None = None) -> Iterator[
     if not (first := list(islice(reviewed, 1))):
         raise InputError(f"{results} has no corrections, so there is nothing to learn from. Correct some cells first.")
     for image, diameter, rows in chain(first, reviewed, _other_pictures(results, source)):
-        x, y = np.array(image.shape[1::-1]) / 2 if are_crops else box_centres(rows).T
-        rows = rows.assign(x=x, y=y, label=rows.correction)[rows.correction != NOT_A_CELL]
+        middles = np.array([image.shape[1::-1]]) / 2 if are_crops else box_centres(rows)
+        counted = middles[rows.status == "counted"]
+        rows = rows.assign(x=middles[:, 0], y=middles[:, 1], label=rows.correction)[rows.correction != NOT_A_CELL]
         uncorrected = rows.query("label == '' and status == 'counted'").sample(frac=1, random_state=0)
-        yield LabelledPicture(image, diameter, pd.concat([rows.query("label != ''"), uncorrected.head(_FROM_EACH)]))
+        chosen = pd.concat([rows.query("label != ''"), uncorrected.head(_FROM_EACH)])
+        yield LabelledPicture(image, diameter, chosen, counted=counted)
