@@ -253,6 +253,8 @@ def analyze(
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
+    if one_sample and samples is not None:
+        raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
     pictures = gather(source)
     settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
     run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)

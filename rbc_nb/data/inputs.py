@@ -115,8 +115,6 @@ def group(
     crops
         The pictures are crops, so the loose ones make one sample.
     """
-    if one_sample and listed:
-        raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
     folders = {name: name.rpartition("/")[0] for name in pictures}
     samples = {name: folder or ("loose crops" if crops else name) for name, folder in folders.items()}
     unlisted = [folder for name, folder in folders.items() if name not in (listed or {})]

@@ -53,4 +53,5 @@ def with_legend(picture: np.ndarray, key: Sequence[Mark], pixel_size: float | No
         elif colour:
             draw.ellipse((x, y - em / 2, x + em, y + em / 2), outline=colour, width=em // 5)
         draw.text((x + symbol + 0.4 * em, y), text, "black", font, anchor="lm")
-    return np.vstack([np.pad(picture, ((0, 0), (0, wide - width), (0, 0)), constant_values=255), strip])
+    widened = np.pad(picture, ((0, 0), (0, wide - width), (0, 0)), constant_values=255)
+    return np.vstack([widened, np.asarray(strip)])
