@@ -46,7 +46,9 @@ def sample(*fields, verdicts=(), measures=(), false_calls=FALSE_CALLS, threshold
     pictures = pd.DataFrame({"image": range(len(fields)), "checksum": range(len(fields)), "sample": "p", "error": ""})
     settings = RunSettings(pixel_size=pixel_size)
     rules = rules or load_rules({"false_calls": false_calls}, KNOWN, thresholds)
-    return sample_table(image_table(pictures.assign(pixel_size=pixel_size), recall, MORPHOLOGIES, rules), rules, settings).iloc[0]
+    return sample_table(
+        image_table(pictures.assign(pixel_size=pixel_size), recall, MORPHOLOGIES, rules), rules, settings
+    ).iloc[0]
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,15 @@ def test_a_loss_is_noticed_though_the_file_is_as_the_tables_last_saw_it(smears, 
     assert (out / "corrections.csv").read_text() == HEADER
 
 
+def test_rows_that_vanish_during_their_first_run_are_told_by_it_and_by_exports(smears, out, cells, monkeypatch, caplog):
+    correct(out, row(cells[0], "target"))
+    real = pipeline.measure
+    monkeypatch.setattr(pipeline, "measure", lambda *arguments: correct(out) or real(*arguments))
+    assert analyze(save(smears, {"p3/c.png": 2}), out, quiet=True).missing_corrections.x.tolist() == [cells[0].x]
+    export(out, "coco", out / "coco")
+    assert "Missing from corrections.csv: 1 correction" in caplog.text
+
+
 def test_a_row_can_be_deleted_on_purpose(out, cells):
     correct(out, *(row(cell, "target") for cell in cells[:4]), "a.png,-1,0,target\n")
     result = open_analysis(out)
@@ -197,6 +206,15 @@ def test_corrections_do_not_land_on_another_patient(read_first, smears, out, cel
 
     back = analyze(save(smears, {"p1/a.png": 0}), out, quiet=True)
     assert named(back) == ["other"] * len(cells) and back.unused_corrections.reason.tolist() == [ELSEWHERE]
+
+
+@pytest.mark.parametrize("removed_first", [False, True])
+def test_nor_do_they_when_the_history_is_lost(removed_first, smears, out, cells):
+    correct(out, *(row(cell, "teardrop") for cell in cells))
+    (smears / "p1/a.png").unlink()
+    analyze(smears if removed_first else save(smears, {"p1/a.png": 2}), out, quiet=True)
+    (out / ".rbc/history.json").unlink()
+    assert named(analyze(save(smears, {"p1/a.png": 2}), out, quiet=True)) == named(open_analysis(out)) == []
 
 
 def test_a_short_name_does_not_pass_to_another_patient(smears, out, cells):
@@ -335,6 +353,27 @@ def test_a_lost_state_file_is_named_and_a_rerun_mends_it(lost, analysed, smears,
         with pytest.raises(InputError, match="has lost files"):
             call()
     assert results(analyze(smears, out, quiet=True).folder) == results(analysed.folder)
+
+
+@pytest.mark.parametrize("changed", ["samples.csv", ".rbc/written.jsonl"])
+def test_results_open_with_their_corrections_though_a_table_cannot_be_replaced(changed, out, cells, caplog):
+    (out / changed).write_text("5\n[1]")
+    correct(out, row(cells[0], "target"))
+    before = visible(out)
+    assert named(open_analysis(out)) == ["target"] and "in the way" in caplog.text and visible(out) == before
+
+
+def test_results_without_their_hidden_folder_get_advice_that_works(out):
+    shutil.rmtree(out / ".rbc")
+    with pytest.raises(InputError, match="analyse again into a new folder"):
+        open_analysis(out)
+
+
+def test_a_review_does_not_go_on_with_samples_that_were_regrouped(tmp_path):
+    session = ReviewSession(tmp_path, analyze({"p1/a": field(0).image}, tmp_path, quiet=True).fingerprint)
+    analyze({"p1/a": field(0).image}, tmp_path, one_sample=True, quiet=True)
+    with pytest.raises(InputError, match="no longer holds"):
+        session.refresh([], 0)
 
 
 @pytest.mark.parametrize("text", ['{"format": 1}', '{"format": "csv", "fingerprint": 7}', "[]", "[1]", "null", "lr: 3"])

@@ -171,6 +171,8 @@ def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettin
     pages = map(page_name, {listed.sample for listed in listing.values()})
     with take_folder(path, [*SUMMARIES, *sorted(pages), *masks]) as folder:
         note_seen(path, listing, classes, read_record(path / SEEN))
+        with suppress(InputError), open_store(path) as earlier:
+            _ = earlier.sheet  # enters its rows in the history, in case they vanish before the run ends
         with open_database(path / DATABASE, write=True) as database:
             yield _Work(folder, database, listing, settings)
 
@@ -179,7 +181,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
     """Name the cells, and put the new results in the place of any earlier ones."""
     path, listing = work.folder.path, work.listing
     work.database.add_names(_name_cells(listing, work.database, work.settings))
-    fingerprint = digest({name: [listed.key, listed.names, listed.pixel_size] for name, listed in listing.items()})
+    fingerprint = digest({name: [own.key, own.names, own.pixel_size, own.sample] for name, own in listing.items()})
     ending = {"fingerprint": fingerprint, "finished": datetime.now(UTC).isoformat(timespec="seconds")}
     stored = ResultsStore(path, path, work.database, {"format": RESULTS_FORMAT} | run | ending, listing)
     with suppress(InputError), open_store(path) as earlier:

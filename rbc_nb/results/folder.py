@@ -60,7 +60,7 @@ class Ledger:
         self.lines: dict[str, set[Written]] = defaultdict(set)
         self._checksums: set[str] = set()
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            with suppress(ValueError):  # a line that was cut short
+            with suppress(ValueError, TypeError):  # a line that was cut short
                 self._note(Written(*json.loads(line)))
 
     def _note(self, file: Written) -> None:
@@ -97,9 +97,9 @@ class Ledger:
     def check(self, name: str) -> None:
         """Raise an error if writing this file would replace someone else's."""
         if os.path.lexists(self.folder / name) and not self.is_ours(name):
-            raise InputError(
+            raise Unwritable(
                 f"{self.folder / name} is in the way: rbc did not write it, or it has been changed since. "
-                "Move or delete it, or choose another folder with --out."
+                "Move or delete it, or write to another folder."
             )
 
 # %% ../../nbs/4_results/05_folder.ipynb #cell-10

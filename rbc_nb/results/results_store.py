@@ -22,7 +22,7 @@ from ..errors import InputError
 from .apply_corrections import CORRECTIONS, FIELDS, read_content
 from .database import DATABASE, open_database
 from .details import sample_details, with_details
-from .folder import STATE, UNFINISHED, OutputFolder, locked, take_folder
+from .folder import STATE, UNFINISHED, Ledger, OutputFolder, locked, take_folder
 from .grading import Rules
 from .history import corrections_checksum
 from .masks import erase_cells, mask_name
@@ -175,7 +175,10 @@ def open_store(folder: Path, fingerprint: str | None = None, *, editing: bool = 
     """
     run, home = read_run(folder, fingerprint), upgraded(folder)
     if not (listing := read_listing(home, run.get("listing", "lost"))) or not (home / DATABASE).is_file():
-        raise InputError(f"{folder} has lost files of its hidden folder {STATE}. Copy that too, or analyse again.")
+        place = "" if Ledger(home).lines else f" into a new folder, with a copy of any {CORRECTIONS}"
+        raise InputError(
+            f"{folder} has lost files of its hidden folder {STATE}. Copy that too, or analyse again{place}."
+        )
     with locked(folder, "corrections") if editing else nullcontext(), open_database(home / DATABASE) as database:
         yield ResultsStore(folder, home, database, run, listing)
 

@@ -51,6 +51,7 @@ from .sizes import with_sizes
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-5
 Point = tuple[str, int, int]  # a picture's name, x and y
+_PICTURE_GONE = "the picture is no longer in the input"
 
 
 def replaced(folder: Path) -> InputError:
@@ -95,7 +96,7 @@ class FoundCells:
 
     def _cells_at(self, image: str, points: Sequence[tuple[int, int]]) -> dict[tuple[int, int], int | str]:
         if image not in self.listing:
-            return dict.fromkeys(points, "the picture is no longer in the input")
+            return dict.fromkeys(points, _PICTURE_GONE)
         if not (facts := self.facts(image)):
             return dict.fromkeys(points, "the picture could not be analysed")
         inside = [(x, y) for x, y in points if 0 <= x < facts["width"] and 0 <= y < facts["height"]]
@@ -120,6 +121,9 @@ class FoundCells:
         return known_names(self.home, paths, self.run["classes"], self.run["settings"]["crops"])
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-9
+_NOT_HERE = (ON_ANOTHER_PICTURE, _PICTURE_GONE)
+
+
 class _Sheet(NamedTuple):
     """corrections.csv as it was read."""
 
@@ -139,10 +143,16 @@ class CorrectedCells(FoundCells):
                     return listed.checksum
         return ""
 
+    def _salvaged(self, rows: Sequence[Correction]) -> list[Entry]:
+        """In place of a lost history: entries for the rows that run.json lists as made on absent pictures."""
+        unused = (self.earlier or self).run.get("corrections", {}).get("unused", [])
+        points = {(row["image"], row["x"], row["y"]) for row in unused if row["reason"] in _NOT_HERE}
+        return [entry_of(row, "unknown") for row in rows if (row.image, row.x, row.y) in points]
+
     def _read_sheet(self, *, record: bool) -> _Sheet:
         content = read_content(path := self.folder / CORRECTIONS)
         rows, before = read_corrections(content, path, self.known) if content else [], read_history(self.home)
-        history, own = follow(before, rows, self._picture_now)
+        history, own = follow(before or self._salvaged(rows), rows, self._picture_now)
         if record and history != before:
             write_history(history, self.home)
         return _Sheet(content, dict(zip(rows, own, strict=True)), history, corrections_checksum(self.home, content))
@@ -273,10 +283,8 @@ class EditableCells(WatchedCells):
             if read_content(self.folder / CORRECTIONS) != self.sheet.content:
                 raise InputError(f"Not saved: {CORRECTIONS} has just been changed by someone else. Try again.")
             save_corrections(content := join_rows(text), self.folder)
-            rows, made = (
-                self.sheet.rows.copy(),
-                {row: entry_of(row, self.listing[row.image].checksum) for row in changed},
-            )
+            made = {row: entry_of(row, self.listing[row.image].checksum) for row in changed}
+            rows = self.sheet.rows.copy()
             history = record_changes(self.sheet.history, [rows.pop(row) for row in classes], made.values())
             write_history(history, self.home)
             rows = _moved_up(rows | {row: entry for row, entry in made.items() if row.morphology}, gone)
