@@ -72,6 +72,7 @@ def analyze(
             metavar="SHEET", help="CSV or .xlsx with the columns class, 1+, 2+ and 3+.", show_default="ICSH 2015"
         ),
     ] = None,
+    rates: Annotated[Path | None, typer.Option(metavar="SHEET", help="Your lab's rates.csv, from validate.")] = None,
     model: Annotated[str, typer.Option(metavar="NAME|DIR", help="The classifier.")] = "cellnet",
     segmenter: Annotated[str, typer.Option(metavar="unet|watershed", help="How cells are outlined.")] = "unet",
     jobs: Annotated[int | None, typer.Option(metavar="N", help="Cores to use.", show_default="all")] = None,
@@ -89,6 +90,7 @@ def analyze(
             one_sample=one_sample,
             pixel_size=pixel_size,
             thresholds=thresholds,
+            rates=rates,
             model=model,
             segmenter=segmenter,
             jobs=jobs,

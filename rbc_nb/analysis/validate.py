@@ -23,6 +23,7 @@ from ..evidence.output import Evidence, evidence_folder, write_evidence
 from ..evidence.validation_figures import bland_altman_figure, confusion_figure, passing_bablok_figure
 from ..results.apply_corrections import CORRECTIONS
 from ..results.grading import Rules
+from ..results.lab_rates import RATES
 from ..results.pages import method_of
 from ..results.results_store import ResultsStore, read_run
 
@@ -94,7 +95,7 @@ def _against_blind_count(stored: ResultsStore) -> _Check:
         notes.append(f"Only begun, with under {_LEAST_JUDGED} cells judged: {count_of(begun, 'sample')}.")
     scores = score_blind(pooled(tallies or [tally_of(count, classes) for count in counts.values()]), classes)
     tables = _cell_tables(pairs, *scores) | {"shares": shares}
-    if tallies and (rates := rate_table(tallies, classes))[["false_calls", "misses"]].notna().any(axis=None):
+    if tallies and (rates := rate_table(tallies, classes))[list(RATES)].notna().any(axis=None):
         tables["rates"] = rates.assign(model=stored.run["models"]["classifier"]["checksum"])
     judged = count_of(sum(len(given) for _, given in counts.values()), "cell")
     return _Check(

@@ -15,6 +15,7 @@ from .class_agreement import ENDS
 from .confusion import accuracy_table
 from .stratified import Tally, mistakes, sensitivity_and_precision, tally, true_shares
 from ..results.grading import LEAST_CELLS
+from ..results.lab_rates import RATES
 from ..results.shares import effective_cells
 
 # %% ../../nbs/4a_evidence/27_blind_tables.ipynb #cell-5
@@ -69,4 +70,4 @@ def rate_table(tallies: Sequence[Tally], classes: Sequence[str]) -> pd.DataFrame
         lacking = [count for count, share in zip(tallies, shares, strict=True) if share[kind] < _NEARLY_NONE]
         misses = 100 - found[kind] if high[kind] - low[kind] <= _WIDEST else np.nan
         rates += [] if match_class(name, ["normal"]) else [(name, _false_calls(lacking, kind), misses)]
-    return pd.DataFrame(rates, columns=["class", "false_calls", "misses"]).round({"false_calls": 4, "misses": 1})
+    return pd.DataFrame(rates, columns=["class", *RATES]).round({"false_calls": 4, "misses": 1})

@@ -115,7 +115,15 @@ def overlay(drawing: Sketch, width: int, cells: Iterable[Mark], *, longest: int 
 _TILE_CELLS, _TILE_PIXELS, _BLANK = 1.9, 96, (238, 240, 243)
 
 
-def cut_cells(drawing: Sketch, cells: Iterable[int], width: int, diameter: float) -> Iterator[bytes]:
+def cut_cells(
+    drawing: Sketch,
+    cells: Iterable[int],
+    width: int,
+    diameter: float,
+    *,
+    across: float = _TILE_CELLS,
+    pixels: int = _TILE_PIXELS,
+) -> Iterator[bytes]:
     """Yield a small JPEG around each of some cells.
 
     Parameters
@@ -126,16 +134,18 @@ def cut_cells(drawing: Sketch, cells: Iterable[int], width: int, diameter: float
         Indices into the outlines.
     width, diameter
         Of the original picture and of a normal cell in it, in pixels.
+    across, pixels
+        How many normal cells wide each is, and how many pixels at most.
     """
     image = imagecodecs.jpeg8_decode(drawing.jpeg)
     zoom = image.shape[1] / width
-    side = max(8, round(_TILE_CELLS * diameter * zoom))
+    side = max(8, round(across * diameter * zoom))
     for cell in cells:
         xs, ys = drawing.outlines[cell][::2], drawing.outlines[cell][1::2]
         right, down = (round(side / 2 - zoom * (min(values) + max(values) + 1) / 2) for values in (xs, ys))
         shift = np.array([[1, 0, right], [0, 1, down]], float)
         tile = cv2.warpAffine(image, shift, (side, side), flags=cv2.INTER_NEAREST, borderValue=_BLANK)
-        yield bytes(imagecodecs.jpeg8_encode(_shrink(tile, _TILE_PIXELS / side), 90))
+        yield bytes(imagecodecs.jpeg8_encode(_shrink(tile, pixels / side), 90))
 
 
 def data_url(jpeg: bytes) -> str:

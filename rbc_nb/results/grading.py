@@ -87,6 +87,8 @@ class Rules:
     least_places: Mapping[str, int] = field(default_factory=dict)  # for the classes that are tested by their places
     defects: Mapping[str, Defect] = field(default_factory=dict)
     simulated_misses: Collection[str] = ()  # the classes whose misses were measured on simulated cells
+    rates_source: str = ""  # the sheet of a lab's own rates, if there is one
+    lab_rates: Mapping[str, list[str]] = field(default_factory=dict)  # whose "false_calls" and "misses" it gave
 
     def reached(self, name: str, percent: float) -> str:
         """The highest grade whose threshold a percentage meets."""
@@ -123,6 +125,8 @@ class Rules:
             "false_calls": self.false_calls,
             "misses": self.misses,
             "simulated_misses": self.simulated_misses,
+            "rates_source": self.rates_source,
+            "lab_rates": self.lab_rates,
             "least_cells": LEAST_CELLS,
             "least_places": self.least_places,
             "defects": {cause: defect._asdict() for cause, defect in self.defects.items()},
@@ -143,6 +147,8 @@ class Rules:
             data.get("least_places", {}),
             defects,
             data.get("simulated_misses", ()),
+            data.get("rates_source", ""),
+            data.get("lab_rates", {}),
         )
 
 # %% ../../nbs/4_results/02_grading.ipynb #cell-11

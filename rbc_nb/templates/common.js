@@ -1,4 +1,4 @@
-// What the report and the review widget share. It goes in front of report.js, sample.js and review.js.
+// What the report and the widgets share. It goes in front of report.js, sample.js and widget.js.
 "use strict";
 const TILE_CELLS = 1.9;
 

@@ -1,5 +1,5 @@
 // The review widget. It shows what the kernel's ReviewSession answers, and nothing as changed before that has been saved.
-const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1, PATIENCE = 4000, CLASS_KEYS = "1234567890qwertyiopasdgjkl";
+const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1;
 const LAYOUT = `
 <header>
   <select class="samples" aria-label="Sample"></select>
@@ -37,19 +37,6 @@ const LAYOUT = `
 <p class="refusal" role="alert" hidden></p>`;
 
 const swatch = ([, colour, tag]) => make("span", { className: "swatch", style: `border-color: ${colour}` }, tag);
-
-// Whether the middle of an element can be seen: it is neither scrolled away, nor clipped, nor covered.
-function inSight(element) {
-  if (!element) return false;
-  const { x, y, width, height } = element.getBoundingClientRect();
-  return width > 0 && element.parentElement.closest(".gallery, svg").contains(document.elementFromPoint(x + width / 2, y + height / 2));
-}
-
-// A key's name. Digits go by their place, since some keyboards need Shift for them.
-function keyName({ key, code, shiftKey, ctrlKey, metaKey, altKey }) {
-  const name = /^Digit(\d)$/.exec(code)?.[1] ?? (key.length > 1 ? key : key.toLowerCase());
-  return [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && "Shift", name].filter(Boolean).join("+");
-}
 
 // A picture with its outlines, in which a click chooses a cell.
 class Field extends Zoomable {
@@ -113,57 +100,13 @@ class Field extends Zoomable {
   }
 }
 
-class Review {
+class Review extends Widget {
   constructor(model, root) {
-    root.innerHTML = LAYOUT;
-    Object.assign(this, { model, root, sample: null, chosen: null, order: [], page: 0, inGallery: true, toVisit: null });
-    Object.assign(this, { cells: new Map(), tiles: new Map(), awaited: new Map(), queue: Promise.resolve(), waiting: 0 });
+    super(model, root, LAYOUT);
+    Object.assign(this, { chosen: null, order: [], page: 0, inGallery: true, toVisit: null });
+    Object.assign(this, { cells: new Map(), tiles: new Map() });
     this.field = new Field(this.part("svg"), id => this.act(() => this.choose(id, false)));
     this.act(() => this.start());
-  }
-
-  part(selector) {
-    return this.root.querySelector(selector);
-  }
-
-  // ---- Talking to the kernel
-
-  ask(name, ...values) {
-    const id = Math.random(), late = "Waiting for the kernel. If it was restarted, run this cell again.";
-    const timer = setTimeout(() => this.refuse(late), PATIENCE);
-    return new Promise((resolve, reject) => {
-      this.awaited.set(id, ({ error, result, tally }) => {
-        clearTimeout(timer);
-        if (this.part(".refusal").textContent === late) this.refuse("");
-        if (error) return reject(new Error(error));
-        this.tally = tally;
-        resolve(result);
-      });
-      this.model.send({ id, name, arguments: values, sample: this.sample });
-    });
-  }
-
-  // A message that answers no request says that the folder has changed.
-  receive(message) {
-    if (!message.id) return this.catchUp();
-    this.awaited.get(message.id)?.(message);
-    this.awaited.delete(message.id);
-  }
-
-  // Actions run one after the other. After one fails, those behind it are dropped.
-  act(action) {
-    if (!this.waiting++) {
-      this.failed = false;
-      this.refuse("");
-    }
-    this.root.ariaBusy = true;
-    this.queue = this.queue.then(() => this.failed || action()).catch(error => {
-      this.failed = true;
-      this.refuse(error.message);
-    }).then(() => {
-      this.waiting--;
-      this.catchUp();
-    });
   }
 
   // What a key need not wait for: the picture follows the chosen cell, and all that is shown follows the folder.
@@ -202,22 +145,15 @@ class Review {
 
   async start() {
     Object.assign(this, await this.ask("setup"));
-    const samples = [...new Set(this.pictures.map(([, sample]) => sample))].sort(new Intl.Collator("en", { numeric: true }).compare);
+    const samples = [...new Set(this.pictures.map(([, sample]) => sample))].sort(naturally);
     const removed = this.marks.length - 1;
     const [bySample, byPicture] = [this.part(".samples"), this.part(".pictures")];
     bySample.append(new Option(`All samples (${number(samples.length)})`), ...samples.map(sample => new Option(sample)));
     bySample.onchange = () => this.act(() => this.openSample(samples[bySample.selectedIndex - 1] ?? null));
     byPicture.onchange = ({ target: { value } }) => this.act(() => this.browse(Number(value)));
-    this.keys = new Map();
     this.addLabels();
     this.addControls();
-    this.root.onkeydown = event => this.pressed(event);
-    // The keys stay with the widget, whatever is clicked or redrawn in it. In the notebook they would cut cells.
-    this.root.onmousedown = event => {
-      if (event.target.closest("select")) return;
-      if (!event.target.closest("p, details")) event.preventDefault();
-      this.root.focus({ preventScroll: true });
-    };
+    this.takeKeys();
     this.kind = Math.max(0, this.tally.counts.findIndex((count, kind) => count && kind < removed && this.marks[kind][2]));
     await this.openSample(null);
   }
@@ -228,11 +164,7 @@ class Review {
       ["Enter", ["confirm"], cell => cell.given ?? cell.called],
       ["Backspace", ["model's name"], () => null],
     ];
-    for (const [key, text, kindOf] of labels) {
-      const onclick = event => this.judge(event, kindOf), hint = key ? make("kbd", {}, key.length > 1 ? key : key.toUpperCase()) : "";
-      this.part(".labels").append(make("button", { onclick }, ...text, hint));
-      if (key) this.keys.set(key, onclick);
-    }
+    for (const [key, text, kindOf] of labels) this.addLabel(key, text, event => this.judge(event, kindOf));
   }
 
   addControls() {
@@ -252,26 +184,8 @@ class Review {
     for (const [key, by] of Object.entries(arrows)) this.keys.set(key, queued(() => this.step(by)));
   }
 
-  pressed(event) {
-    const key = keyName(event), { target } = event, onControl = target.matches("button, summary, .status");
-    // Of the notebook's own keys, only those that save and run get through.
-    if (!["Ctrl+s", "Ctrl+Enter", "Shift+Enter"].includes(key)) event.stopPropagation();
-    if (key === "Escape") return this.leave();
-    if (target.matches("select") || event.isComposing) return;
-    // A browser clicks the focused button on Enter and Space, even if they are held down or modified.
-    if (onControl && ["Enter", " "].includes(event.key)) return void ((event.repeat || key !== event.key) && event.preventDefault());
-    if (!this.keys.has(key)) return;
-    event.preventDefault();
-    if (!event.repeat || key.startsWith("Arrow") && !this.waiting) this.keys.get(key)(event);
-  }
-
-  leave() {
-    document.activeElement.blur();
-    this.root.closest(".jp-Cell")?.focus({ preventScroll: true });
-  }
-
   toggle(look) {
-    this.part(`[data-do=${look}]`).ariaPressed = this.root.classList.toggle(look);
+    super.toggle(look);
     this.field.refit();
     if (look === "wide") this.bringIntoSight();
   }
@@ -291,8 +205,7 @@ class Review {
 
   // Name the chosen cell, but only if it was on screen, as it now is, when the key went down.
   judge(event, kindOf) {
-    if (event.detail > 1) return this.refuse("A double-click counts once.");
-    if (this.waiting || event.timeStamp < this.shownAt) return this.refuse("Not recorded: that came before this cell was shown.");
+    if (this.isHasty(event)) return;
     if (this.chosen === null) return this.refuse(`Not recorded: ${this.ended ? "the gallery has ended" : "no cell is chosen"}.`);
     if (!this.chosenInSight()) {
       this.bringIntoSight();
@@ -424,21 +337,13 @@ class Review {
       this.field.paint(this.cells, this.marks, each => this.describe(each), this.chosen);
     }
     this.placeRefusal();
-    this.noteShown();
+    this.noteShown([this.chosen, cell?.given, Boolean(this.chosenInSight()), this.part(".labels").offsetTop].join());
   }
 
   // If a focused button goes, the keys stay in the widget, but not where one more Enter would confirm a cell.
   keepFocus(focused) {
     if (focused.isConnected && !focused.disabled && !focused.closest("[hidden]")) return;
     (this.part(`[role=tab][value="${focused.value}"]`) ?? this.part(".status")).focus({ preventScroll: true });
-  }
-
-  // Note when the chosen cell, in its present state and place, reaches the screen.
-  noteShown() {
-    const state = [this.chosen, this.cells.get(this.chosen)?.given, Boolean(this.chosenInSight()), this.part(".labels").offsetTop].join();
-    if (state === this.shownState) return;
-    Object.assign(this, { shownState: state, shownAt: Infinity });
-    requestAnimationFrame(() => state === this.shownState && (this.shownAt = performance.now()));
   }
 
   paintNotices() {
@@ -492,12 +397,6 @@ class Review {
       make("dt", {}, name), make("dd", {}, share), make("dd", { className: "grade" }, grade))));
   }
 
-  // Say why something was not done, until the next action.
-  refuse(message) {
-    Object.assign(this.part(".refusal"), { textContent: message, hidden: !message });
-    this.placeRefusal();
-  }
-
   // A refusal stands under the chosen cell, or else under the gallery's last or over the buttons; and always in the window.
   placeRefusal() {
     const refusal = this.part(".refusal");
@@ -510,12 +409,4 @@ class Review {
   }
 }
 
-export default {
-  render({ model, el }) {
-    const root = make("div", { className: "rbc-review", tabIndex: 0 });
-    el.append(root);
-    const review = new Review(model, root), receive = message => review.receive(message);
-    model.on("msg:custom", receive);
-    return () => model.off("msg:custom", receive);
-  },
-};
+export default rendering(Review);
