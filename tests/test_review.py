@@ -22,6 +22,7 @@ from rbc_nb import analyze
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.patients import PIXEL_SIZE, write_patients
 from rbc_nb.data.simulate import simulate_field
+from rbc_nb.evidence.blind_count import Answers
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 ODD = "<img src=x onerror=alert(1)>"
@@ -44,7 +45,7 @@ class Widget:
         self.page, self.path = page, folder / "corrections.csv"
         self.root = page.locator(".rbc-review").nth(place)
         self.part, self.refusal = self.root.locator, self.root.get_by_role("alert")
-        self.part(".chosen").wait_for(state="attached")
+        self.part(".chosen, .drawn polygon").wait_for(state="attached")
         self.rest()
 
     def rest(self):
@@ -68,9 +69,10 @@ class Widget:
         return pd.read_csv(self.path).morphology.tolist() if self.path.exists() else []
 
 
-def show_widgets(page, folder, count=1):
+def show_widgets(page, folder, count=1, blind=False):
     """Put some reviews of a results folder in the notebook's first cell, in place of what was there."""
-    code = "import os\nfrom rbc_nb import review\nprint(os.getpid())" + f"\ndisplay(review({str(folder)!r}))" * count
+    code = "import os\nfrom rbc_nb import review\nprint(os.getpid())"
+    code += f"\ndisplay(review({str(folder)!r}, blind={blind}))" * count
     page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.connectionStatus == 'connected'")
     page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
     page.evaluate(f"code => {NOTEBOOK}.content.widgets[0].model.sharedModel.setSource(code)", code)
@@ -308,6 +310,36 @@ def test_a_slip_in_the_file_is_shown_and_corrections_outlive_the_kernel(page, fo
     expect(widget.part(".unused")).to_contain_text("Row 3, peter 2/a: the point lies outside")
     expect(widget.part(".status")).to_contain_text("up to date")
     assert pd.read_csv(folder / "cells.csv").corrected.sum() == 2
+
+
+def test_a_blind_count_records_only_what_was_judged_and_corrects_nothing(analysed, page, folder):
+    def answers():
+        widget.rest()
+        return list(Answers(folder, analysed.run["classes"]).own.values())
+
+    widget, stale = show_widgets(page, folder, count=2, blind=True)
+    widget.part("select").select_option(index=1)
+    stale.part("select").select_option(index=1)
+    widget.part("svg").click()
+    widget.press("2", "x", "4", "u", "Enter")
+    assert answers() == ["sickle", "not_a_cell"]
+    expect(widget.part("option:checked")).to_have_text("peter 2 (2 judged)")
+    assert "%" not in widget.root.inner_text()
+
+    with slow_kernel(page):
+        page.keyboard.type("13")
+        expect(widget.refusal).to_contain_text("before this cell was shown")
+    widget.rest()
+    widget.click("button", "target", click_count=2)
+    widget.part("svg").evaluate("svg => svg.style.translate = '0 -2000px'")
+    widget.press("5")
+    expect(widget.refusal).to_contain_text("out of sight")
+
+    stale.part("svg").click()
+    stale.press("3")
+    expect(stale.refusal).to_contain_text("judged elsewhere")
+    expect(stale.part(".caption")).to_contain_text("4 of")
+    assert answers() == ["sickle", "not_a_cell", "normal", "target"] and not widget.path.exists()
 
 
 def draw_picture(path):

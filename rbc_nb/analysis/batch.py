@@ -30,13 +30,14 @@ from ..classes import MORPHOLOGIES, TRAITS
 from ..data.inputs import Picture, Source, checksum, gather, group
 from ..data.sample_sheet import SampleSheet, read_sample_sheet
 from ..errors import InputError
-from ..models.store import load_model
+from ..models.store import Model, load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
 from ..results.database import DATABASE, Database, open_database
 from ..results.details import renamed_columns
 from ..results.folder import OutputFolder, remove_empty_folders, take_folder
-from ..results.grading import load_rules
+from ..results.grading import Rules, load_rules
 from ..results.history import known_names
+from ..results.lab_rates import with_lab_rates
 from ..results.masks import mask_name
 from ..results.migration import upgrade
 from ..results.records import RESULTS_FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
@@ -192,6 +193,12 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
     return Analysis(path, report)
 
 
+def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
+    classes = model.card["classes"]
+    rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
+    return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)
+
+
 def _scratch_folder() -> str:
     folder = tempfile.mkdtemp(prefix="rbc-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -211,6 +218,7 @@ def analyze(
     one_sample: bool = False,
     pixel_size: float | None = None,
     thresholds: str | Path | None = None,
+    rates: str | Path | None = None,
     model: str | Path = "cellnet",
     segmenter: str = "unet",
     jobs: int | None = None,
@@ -237,6 +245,8 @@ def analyze(
         The width of a pixel in µm. Without it, sizes are not assessed.
     thresholds
         A CSV or .xlsx file with the columns `class`, `1+`, `2+` and `3+`, to grade by in place of the ICSH's.
+    rates
+        The rates.csv that `validate` wrote, to grade by in place of the model's own false calls and misses.
     model
         The classifier: a shipped one's name, or a model folder.
     segmenter
@@ -261,8 +271,7 @@ def analyze(
     settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
     run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)
     sample_of, grouping = group(pictures, listed=sheet.sample_of, one_sample=one_sample, crops=crops)
-    known = dict.fromkeys([*run["classes"], *MORPHOLOGIES, *TRAITS])
-    rules = load_rules(load_model(model).card, known, thresholds)
+    rules = _rules(load_model(model), thresholds, rates)
     path = Path(_scratch_folder() if out is None else out).expanduser().absolute()
     if path.is_dir():
         upgrade(path)
@@ -277,6 +286,6 @@ def analyze(
         run["settings"] = asdict(settings)
     with _start(path, _with_keys(listing, rerun_key(run)), run["classes"], settings) as work:
         work.examine(pictures, jobs, scheduler, quiet)
-        sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds)}
+        sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds), "rates": _as_path(rates)}
         run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs, "scales_in_sheet": bool(sheet.pixel_sizes)}
         return _finish(work, run | {"input": _as_path(source), "grading": rules.describe(), "grouping": grouping})
