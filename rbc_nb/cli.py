@@ -28,7 +28,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """Read red blood cells in microscope photos. For research, not diagnosis."""
-    gc.set_threshold(100_000)  # imports leave little garbage, and looking for it slows the start and the end
+    gc.set_threshold(400_000)  # imports leave little garbage, and looking for it slows the start and the end
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a file's or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import scipy  # loads its slow parts only when they are used
+import numpy as np
 
 from ..classes import match_class
 from ..data.files import SHIPPED
@@ -69,6 +69,15 @@ _TAIL = 0.025
 _LEAST_FOUND = 0.4  # a model that finds a smaller share of a class cannot say that it is absent
 
 
+def _binomial_tail(hits: int, cells: int, rate: float) -> float:
+    """The chance of at least so many `hits`, from 1 up. Importing SciPy's takes longer than analysing a photo."""
+    if rate in (0, 1):
+        return rate
+    fewer = np.arange(1, min(hits, cells + 1))
+    steps = np.log((cells - fewer + 1) / fewer * rate / (1 - rate))  # from each term to the next
+    return 1 - np.exp(np.append(cells * np.log1p(-rate), steps).cumsum()).sum()
+
+
 class Grade(NamedTuple):
     """The grade of one class in one sample."""
 
@@ -99,7 +108,7 @@ class Rules:
         """Whether false calls could explain that `hits` of some `cells` were called this class."""
         if hits and places is not None and name in self.least_places:
             return places < self.least_places[name] or self.doubtful(name, places, cells)
-        return bool(hits and scipy.special.bdtrc(hits - 1, cells, self.false_calls.get(name, 0) / 100) >= _TAIL)
+        return bool(hits and _binomial_tail(hits, cells, self.false_calls.get(name, 0) / 100) >= _TAIL)
 
     def grade(self, name: str, hits: int, cells: int, corrected: int = 0, places: int | None = None) -> Grade:
         """The grade for `hits` of this class among a sample's counted `cells`, if a person named `corrected` hits."""
