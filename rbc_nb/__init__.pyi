@@ -1,5 +1,6 @@
 # What can be imported from rbc_nb itself. This file is written by hand: __init__.py loads each name from it lazily.
 from .analysis.batch import analyze as analyze
+from .analysis.compare import compare as compare
 from .analysis.export import export as export
 from .analysis.naming import name_cells as name_cells
 from .analysis.naming import name_crops as name_crops

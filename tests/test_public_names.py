@@ -14,6 +14,7 @@ from rbc_nb.data.datasets import PROJECT
 
 AT_THE_TOP = {
     "analysis.batch": ["analyze"],
+    "analysis.compare": ["compare"],
     "analysis.export": ["export"],
     "analysis.naming": ["name_cells", "name_crops"],
     "analysis.outline": ["outline"],

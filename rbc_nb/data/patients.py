@@ -64,8 +64,10 @@ A pixel is {PIXEL_SIZE} µm wide. truth.csv lists every red cell that was drawn.
 """
 
 
-def write_patients(folder: str | Path, *, fields: int = 6, seed: int = 0) -> pd.DataFrame:
-    """Write smears of the simulated `PATIENTS`.
+def write_patients(
+    folder: str | Path, *, fields: int = 6, seed: int = 0, patients: Mapping[str, Mapping[str, float]] = PATIENTS
+) -> pd.DataFrame:
+    """Write smears of simulated patients.
 
     Parameters
     ----------
@@ -75,6 +77,8 @@ def write_patients(folder: str | Path, *, fields: int = 6, seed: int = 0) -> pd.
         Pictures of each patient.
     seed
         Another seed draws other cells.
+    patients
+        Each one's name, and the fraction of each morphology among their cells.
 
     Returns
     -------
@@ -83,7 +87,7 @@ def write_patients(folder: str | Path, *, fields: int = 6, seed: int = 0) -> pd.
     folder = Path(folder).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is already in use. Choose a new or empty folder.")
-    plan = [(f"{name}/field-{number}.jpg", mix) for name, mix in PATIENTS.items() for number in range(1, fields + 1)]
+    plan = [(f"{name}/field-{number}.jpg", mix) for name, mix in patients.items() for number in range(1, fields + 1)]
     try:
         write_text(_NOTE, folder / "README.txt")
     except OSError as error:
