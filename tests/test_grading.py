@@ -11,7 +11,7 @@ from rbc_nb.classes import MORPHOLOGIES, TRAITS
 from rbc_nb.errors import InputError
 from rbc_nb.results.grading import ICSH, Rules, load_rules, read_thresholds
 from rbc_nb.results.samples import sample_table
-from rbc_nb.results.schema import MEASURED, RunSettings, names_dtype, side_by_side, typed_table
+from rbc_nb.results.schema import MEASURED, RunSettings, join_columns, names_dtype, typed_table
 from rbc_nb.results.tables import image_table
 
 KNOWN = [*MORPHOLOGIES, *TRAITS]
@@ -33,7 +33,7 @@ def field(cells, **counts):
 def table(rows):
     """A cell without a place of its own lies far from all others."""
     cells = pd.DataFrame([{"x": 100 * index, "y": 0} | row for index, row in enumerate(rows)])
-    return side_by_side(*(typed_table(cells, half) for half in (MEASURED, names_dtype(MORPHOLOGIES))))
+    return join_columns(*(typed_table(cells, half) for half in (MEASURED, names_dtype(MORPHOLOGIES))))
 
 
 def sample(*fields, verdicts=(), measures=(), false_calls=FALSE_CALLS, thresholds=None, pixel_size=None, rules=None):

@@ -26,7 +26,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from pypdf import PdfReader
 
-from rbc_nb import analyze, open_analysis
+from rbc_nb import InputError, analyze, open_analysis
 from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.patients import PATIENTS, PIXEL_SIZE, thin_film, write_patients
@@ -35,6 +35,7 @@ from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.results import sample_page
 from rbc_nb.results.grading import ICSH, Rules, read_thresholds
 from rbc_nb.results.report import overview, sample_pages
+from rbc_nb.results.review_session import ReviewSession
 from rbc_nb.results.sample_page import PAGE_FOLDER, page_name
 from rbc_nb.results.summary import rounded
 
@@ -141,6 +142,34 @@ def test_a_page_holds_nothing_of_anyone_else(result):
         held = {b64decode(text) for text in re.findall(r'base64,([^"]+)', source)}
         assert [image.startswith(sample) for image in sketches] == [jpeg in held for jpeg in sketches.values()]
     assert "analyst" not in (result.folder / "report.html").read_text("utf-8")
+
+
+def with_classes(folder, renamed):
+    """The shipped model, with other names for some classes."""
+    card = (SHIPPED / "cellnet/card.json").read_text()
+    for old, new in renamed.items():
+        card = card.replace(f'"{old}"', f'"{new}"')
+    (shutil.copytree(SHIPPED / "cellnet", folder) / "card.json").write_text(card)
+    return folder
+
+
+def test_a_labs_own_class_names_are_shown_as_they_are_meant(browser, tmp_path):
+    renamed = {"normal": "Normal", "sickle": "Sickle", "target": "shape_" + "x" * 90, "teardrop": "not_a_cell"}
+    smear = thin_film(PATIENTS["simulated-sickle"], np.random.default_rng(0))[0]
+    result = analyze({"p/a": smear}, model=with_classes(tmp_path / "model", renamed), quiet=True)
+    for name in ("report.html", page_name("p")):
+        with opened(browser, result.folder / name, **PHONE) as page:
+            words = " ".join(page.inner_text("main").split())
+            assert f"present {result.samples.count_Sickle[0]} cells" in words and page.evaluate(OFF_SCREEN) == []
+            assert f"thresholds: {renamed['target']} " in words and "No Normal" not in words
+    session = ReviewSession(result.folder, result.fingerprint)
+    assert session.correct(0, 12)["given"] == 12 and 0 in session.gallery(12)
+    session.updater.wait()
+
+
+def test_a_class_cannot_take_the_column_of_an_interval(tmp_path):
+    with pytest.raises(InputError, match="Rename the class sickle_low"):
+        analyze(np.zeros((64, 64, 3), np.uint8), model=with_classes(tmp_path / "model", {"target": "sickle_low"}))
 
 
 def test_a_correction_rewrites_only_its_own_page(result, tmp_path):

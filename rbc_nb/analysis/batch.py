@@ -11,11 +11,12 @@ import logging
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,13 @@ def _with_keys(listing: Listing, method: str) -> Listing:
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-7
 _log = logging.getLogger(__name__)
 _MOST_CROP_ZOOM = 1.05
+
+
+def _check_classes(classes: Sequence[str]) -> None:
+    """Refuse a class whose share would take the column of another's interval."""
+    for name, end in product([*classes, *TRAITS], ("_low", "_high")):
+        if name + end in classes:
+            raise InputError(f"pct_{name}{end} is an end of an interval. Rename the class {name}{end}, and retrain.")
 
 
 def _read_sheet(
@@ -194,6 +202,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
 
 
 def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
+    _check_classes(model.card["classes"])
     classes = model.card["classes"]
     rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
     return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)

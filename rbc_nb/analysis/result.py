@@ -45,7 +45,7 @@ def _on_corrections(corrections: dict[str, Any]) -> list[str]:
 
 
 def summary(report: Report) -> str:
-    """What was counted, left out, graded and corrected, in a few lines."""
+    """What a `report` counted, left out, graded and corrected, in a few lines."""
     images, samples = report.images, report.samples
     reasons = images.quality[images.quality != "ok"].value_counts()
     left_out = ", ".join(f"{number:,} {reason}" for reason, number in reasons.items())
@@ -161,7 +161,7 @@ class Analysis(_LiveResults):
 
 # %% ../../nbs/6_analysis/04_result.ipynb #cell-10
 def as_analysis(results: str | Path | Analysis) -> Analysis:
-    """An `Analysis`, from one or from its folder. Nothing is counted or written yet."""
+    """Some `results`, or their folder, as an `Analysis`. Nothing is counted or written yet."""
     return results if isinstance(results, Analysis) else Analysis(results)
 
 

@@ -44,7 +44,7 @@ class Known(NamedTuple):
 
 
 def read_content(path: Path) -> bytes:
-    """The bytes of a file of corrections, which need not exist."""
+    """The bytes of the file at `path`, which need not exist."""
     try:
         return path.read_bytes()
     except FileNotFoundError:
@@ -54,12 +54,12 @@ def read_content(path: Path) -> bytes:
 
 
 def is_blank(content: bytes) -> bool:
-    """Whether a file holds only white space and a byte-order mark."""
+    """Whether a file's `content` is only white space and a byte-order mark."""
     return not content.strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")
 
 
 def read_corrections(content: bytes, path: Path, known: Known) -> list[Correction]:
-    """The corrections in the `content` of the file at `path`. A row without a class is none."""
+    """The corrections in the `content` of the file at `path`, of `known` names. A row without a class is none."""
     if is_blank(content):
         return []
     rows = parse_sheet(content, path, FIELDS).table
@@ -79,7 +79,7 @@ class Matched(NamedTuple):
 def match(
     corrections: Iterable[Correction], classes: Collection[str], locate: Callable[[Correction], int | str]
 ) -> Matched:
-    """Match corrections to cells. `locate` gives the cell under one, or the reason why there is none."""
+    """Match `corrections` to cells of a model's `classes`. `locate` gives the cell under one, or why there is none."""
     matched = Matched({}, defaultdict(dict), [])
     for correction in corrections:
         if isinstance(cell := locate(correction), str):

@@ -16,7 +16,7 @@ import imagecodecs
 import numpy as np
 import pandas as pd
 
-from ..classes import NOT_A_CELL
+from ..classes import NOT_A_CELL, class_key
 from ..data.images import Scan, rescale
 from ..data.tiles import BOX, tiles
 from ..imaging.regions import Region, region_of
@@ -28,7 +28,7 @@ def polygon(cell: Region) -> np.ndarray:
 
 
 def polygons(labels: np.ndarray, cells: pd.DataFrame) -> list[np.ndarray]:
-    """The polygon of each of `cells`, a table with the columns `cell` and the box."""
+    """The polygon in a picture's `labels` of each of `cells`, a table with the columns `cell` and the box."""
     boxes = zip(*(cells[name].tolist() for name in ("cell", *BOX)), strict=True)
     return [polygon(region_of(labels[y:bottom, x:right] == cell, x, y)) for cell, x, y, right, bottom in boxes]
 
@@ -57,7 +57,10 @@ def _shrink(image: np.ndarray | Scan, zoom: float) -> np.ndarray:
 
 
 def sketch(image: np.ndarray | Scan, outlines: Iterable[np.ndarray], diameter: float, *, least: int = 1024) -> Sketch:
-    """Pack a picture whose normal cells are `diameter` pixels wide. It is not shrunk to under `least` pixels long."""
+    """Pack an `image` and its `outlines`. Normal cells are `diameter` pixels wide.
+
+    It is not shrunk to under `least` pixels long.
+    """
     length = max(image.shape)
     zoom = np.clip(_CELL_PIXELS / (diameter or np.inf), least / length, _LONGEST / length)
     return Sketch(
@@ -84,8 +87,8 @@ UNCOUNTED = NOT_COUNTED | {NOT_A_CELL: Mark("not a cell", "#777777", "x")}  # wi
 
 
 def marks(classes: Sequence[str]) -> list[Mark]:
-    """A mark for each class, and then for each of `NOT_COUNTED`. Classes that begin alike are tagged with numbers."""
-    tags = {name: name[:2].title() for name in classes if name != "normal"}
+    """A mark for each of the `classes`, and then of `NOT_COUNTED`. Classes that begin alike are tagged with numbers."""
+    tags = {name: name[:2].title() for name in classes if class_key(name) != "normal"}
     uses = Counter(tags.values())
     tagged = {
         name: Mark(name, colour, tag if uses[tag] == 1 and tag.isascii() and tag.isalpha() else str(number))
@@ -106,7 +109,7 @@ def draw_marks(image: np.ndarray, outlines: Iterable[Sequence[int]], width: int,
 
 
 def overlay(drawing: Sketch, width: int, cells: Iterable[Mark], *, longest: int = 800) -> bytes:
-    """A JPEG of a sketch with a mark on each of its `cells`. The original picture was `width` pixels wide."""
+    """A JPEG, at most `longest` pixels long, of a `drawing` whose original was `width` wide, with marked `cells`."""
     image = imagecodecs.jpeg8_decode(drawing.jpeg)
     draw_marks(image := _shrink(image, longest / max(image.shape)), drawing.outlines, width, cells)
     return bytes(imagecodecs.jpeg8_encode(image, 85))

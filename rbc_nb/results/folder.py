@@ -164,7 +164,7 @@ class OutputFolder:
 # %% ../../nbs/4_results/05_folder.ipynb #cell-11
 @contextmanager
 def take_folder(path: Path, names: Collection[str] = (), group: str = "results") -> Iterator[OutputFolder]:
-    """Take a folder in order to write the files `names` and others, or say before any work why that cannot be."""
+    """Take the folder at `path` to write a `group` of files, among them `names`, or say at once why that cannot be."""
     if not os.path.lexists(path / STATE):  # leave no trace in a folder that is refused
         for name in names:
             Ledger(path).check(name)

@@ -48,7 +48,7 @@ class Shape(NamedTuple):
 
 
 def geojson(shapes: Iterable[Shape]) -> bytes:
-    """A picture's cells as QuPath's detections."""
+    """The `shapes` of a picture's cells as QuPath's detections."""
     features = [
         {
             "type": "Feature",
@@ -68,7 +68,7 @@ def geojson(shapes: Iterable[Shape]) -> bytes:
 
 # %% ../../nbs/4_results/10_formats.ipynb #cell-9
 def roi_set(shapes: Iterable[Shape]) -> bytes:
-    """A picture's cells as a zip file for ImageJ's ROI Manager."""
+    """The `shapes` of a picture's cells as a zip file for ImageJ's ROI Manager."""
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for shape in shapes:
@@ -82,7 +82,7 @@ def roi_set(shapes: Iterable[Shape]) -> bytes:
 
 
 def coco_annotation(shape: Shape, classes: Sequence[str]) -> dict[str, Any]:
-    """A cell as a COCO annotation, but for its `id` and `image_id`. Categories count from 1."""
+    """A cell's `shape` as a COCO annotation, but for its `id` and `image_id`. The `classes` count from 1."""
     left, top, right, bottom = (shape.row[name] for name in BOX)
     return {
         "category_id": classes.index(shape.mark.name) + 1,

@@ -35,7 +35,8 @@ class Galleries:
         self.pictures, self.classes = reviewable_pictures(stored), [*stored.run["classes"], NOT_A_CELL]
         self.cells = stored.cells(self.pictures.index, _COLUMNS, corrected=False)
         self.picture = self.pictures.index.get_indexer(self.cells.image)
-        self.called = pd.Index(self.classes).get_indexer(self.cells.morphology)
+        self._kinds = {name: kind for kind, name in enumerate(self.classes)}  # a model may have NOT_A_CELL too
+        self.called = self.cells.morphology.map(self._kinds).to_numpy(int)
         passed = (self.pictures.quality == "ok").to_numpy()
         self._counted = (self.cells.status == "counted").to_numpy() & passed[self.picture]
         self.follow(stored.corrections)
@@ -51,13 +52,13 @@ class Galleries:
             if image in self.pictures.index:
                 cells = self.in_picture(self.pictures.index.get_loc(image))
                 places = cells[np.searchsorted(numbers[cells], list(names))]
-                self.given[places] = [self.classes.index(name) for name in names.values()]
+                self.given[places] = [self._kinds[name] for name in names.values()]
 
     def members(self, sample: str | None) -> tuple[np.ndarray, np.ndarray]:
         """For one `sample` or all: each cell's gallery by class, or -1, and whether it is among the corrected."""
         kinds = np.where(self.given < 0, self.called, self.given)
         within = (sample is None) | (self.pictures["sample"] == sample).to_numpy()[self.picture]
-        listed = within & (self._counted | (kinds == self.classes.index(NOT_A_CELL)))
+        listed = within & (self._counted | (kinds == self._kinds[NOT_A_CELL]))
         return np.where(listed, kinds, -1), within & (self.given >= 0)
 
     def gallery(self, kind: int, sample: str | None = None) -> list[int]:

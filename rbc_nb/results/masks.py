@@ -23,7 +23,7 @@ _MASK_TILE = 1024
 
 
 def mask_name(image: str) -> str:
-    """Where a picture's mask lies in the results folder."""
+    """Where the mask of the `image` with this name lies in the results folder."""
     return f"masks/{image}.tif"
 
 
@@ -79,5 +79,5 @@ class Mask:
 
 
 def erase_cells(content: bytes, cells: Iterable[int]) -> bytes:
-    """A mask's TIFF with some cells turned into background. The others keep their numbers."""
+    """The `content` of a mask's TIFF with some `cells` turned into background. The others keep their numbers."""
     return encode_mask(Mask(content, cells, chunks_kept=0))

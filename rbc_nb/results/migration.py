@@ -118,7 +118,7 @@ def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) ->
 
 # %% ../../nbs/4_results/16_migration.ipynb #cell-9
 def upgrade(path: Path) -> None:
-    """Bring a folder of results or of exports to the present format, if an earlier release wrote it."""
+    """Bring the results or exports at `path` to the present format, if an earlier release wrote it."""
     state, seen = path / STATE, read_record(path / SEEN)
     unrecorded = 1 if (path / DATABASE).exists() else RESULTS_FORMAT  # exports and unfinished runs had no such record
     if seen.get("format", unrecorded) == RESULTS_FORMAT and not (state / "pictures.json").exists():
@@ -154,7 +154,7 @@ def _upgraded_copy(path: Path, run_checksum: str) -> TemporaryDirectory:
 
 
 def upgraded(path: Path) -> Path:
-    """The folder that has the records of some finished results in the present format: their own, or else a copy."""
+    """The folder that has the records of the results at `path` in the present format: their own, or else a copy."""
     if finished_run(path).get("format", RESULTS_FORMAT) < RESULTS_FORMAT:
         try:
             upgrade(path)

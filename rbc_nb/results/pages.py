@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from ..classes import TRAITS
+from ..classes import TRAITS, class_key
 from ..data.inputs import count_of
 from .defects import is_implausible
 from .drawing import UNCOUNTED, Mark, marks
@@ -84,7 +84,7 @@ class Method:
         """The HTML of each class's thresholds, false calls and misses, which is the same on every page."""
         names = [*self.classes, *(name for name in self.traits if not name.startswith("shape_"))]
         parts: Any = templates().get_template("parts.html").module
-        return parts.threshold_rows([name for name in names if name.casefold() != "normal"], self.rules)
+        return parts.threshold_rows([name for name in names if class_key(name) != "normal"], self.rules)
 
 
 def method_of(run: Mapping[str, Any], rules: Rules) -> Method:

@@ -24,7 +24,7 @@ _RUN_KEYS = {"format", "fingerprint", "settings", "classes", "grading", "correct
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """One of a folder's records, which is empty if the file is missing. One of a newer format is an error."""
+    """The record at `path`, which is empty if the file is missing. One of a newer format is an error."""
     try:
         record = dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +61,7 @@ Listing = dict[str, Listed]
 
 
 def write_listing(listing: Listing, folder: Path) -> str:
-    """Write a listing, and return the name by which `read_listing` finds it."""
+    """Write a `listing` in a results `folder`, and return the name by which `read_listing` finds it."""
     text = json.dumps(listing)
     name = f"pictures-{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
     write_text(text, folder / STATE / name)
@@ -69,12 +69,12 @@ def write_listing(listing: Listing, folder: Path) -> str:
 
 
 def read_listing(folder: Path, name: str) -> Listing:
-    """The listing of this name, which is empty if it is lost."""
+    """A `folder`'s listing of this `name`, which is empty if it is lost."""
     return {image: Listed(*values) for image, values in read_record(folder / STATE / Path(name).name).items()}
 
 
 def remove_other_listings(folder: Path, name: str) -> None:
-    """Remove all listings but the one of this name."""
+    """Remove all of a `folder`'s listings but the one of this `name`."""
     for path in (folder / STATE).glob("pictures*.json"):
         if path.name != name:
             path.unlink()
@@ -85,7 +85,7 @@ _PATH = re.compile(rf"""(['"]){_ABSOLUTE}.*?\1|(?<![\w.]){_ABSOLUTE}[^\s'"()]*[^
 
 
 def note_seen(folder: Path, images: Iterable[str], classes: Iterable[str], seen: Mapping[str, Any]) -> None:
-    """Record that a run has these pictures and classes, besides those that were `seen` before."""
+    """Record that a run in a `folder` has these `images` and `classes`, besides those that were `seen` before."""
     record = {
         "format": RESULTS_FORMAT,
         "classes": list(dict.fromkeys([*classes, *seen.get("classes", [])])),

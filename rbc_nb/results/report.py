@@ -42,7 +42,7 @@ def _by_sample(rows: Iterable[Row]) -> dict[str, list[Row]]:
         groups[row["sample"]].append(row)
     return groups
 
-
+# %% ../../nbs/4_results/06_report.ipynb #cell-6
 @dataclass(frozen=True, eq=False)
 class Report:
     """A run's results, to be shown. The first three are the contents of run.json, images.csv and samples.csv."""
@@ -92,7 +92,7 @@ class Report:
         """The picture with this name, and its outlines."""
         return Sketch(self.recall(image, "jpeg"), json.loads(self.recall(image, "outlines")))
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-8
+# %% ../../nbs/4_results/06_report.ipynb #cell-9
 def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) -> ShownPicture:
     """What a page needs of a `report`'s `picture`, in a sample that counts some classes `from_fewer` pictures."""
     image, method = picture["image"], report.method
@@ -111,7 +111,7 @@ def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) 
         corrected={at: names[at] * (statuses[at] != NOT_A_CELL) for at in cells["corrected"].nonzero()[0].tolist()},
     )
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-9
+# %% ../../nbs/4_results/06_report.ipynb #cell-10
 def sample_pages(report: Report) -> Iterator[SamplePage]:
     """Yield the page of each of a `report`'s samples."""
     run, corrections = report.run, report.run["corrections"]
@@ -131,7 +131,7 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
             sketch_of=report.sketch,
         )
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-12
+# %% ../../nbs/4_results/06_report.ipynb #cell-13
 def stage_sample_pages(report: Report, folder: OutputFolder) -> None:
     """Draft the pages of a `report`'s samples in a results `folder`, or keep those that are up to date."""
     earlier = defaultdict(list)
@@ -147,9 +147,8 @@ def stage_sample_pages(report: Report, folder: OutputFolder) -> None:
         if not (folder.keep(page.name, recipe) and all(folder.keep(pack, pack) for pack in earlier[page.pack_folder])):
             folder.stage(page.name, [page.render(put_beside).encode()], recipe)
 
-# %% ../../nbs/4_results/06_report.ipynb #cell-15
+# %% ../../nbs/4_results/06_report.ipynb #cell-16
 _SMALL_RUN = 30  # pictures
-_BRIEF_ROWS, _BRIEF_FIELDS, _BRIEF_CROPS = 10, 2, 12
 
 
 class _Figure(NamedTuple):
@@ -187,6 +186,9 @@ def overview(report: Report) -> str:
     sort_keys = [_sort_keys(summary) for summary in report.summaries]
     template = templates().get_template("report.html")
     return template.render(report=report, method=report.method, sort_keys=sort_keys, **figures, **links)
+
+# %% ../../nbs/4_results/06_report.ipynb #cell-19
+_BRIEF_ROWS, _BRIEF_FIELDS, _BRIEF_CROPS = 10, 2, 12
 
 
 def brief(report: Report) -> str:

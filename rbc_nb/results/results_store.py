@@ -30,7 +30,7 @@ from .migration import upgraded
 from .records import RUN, Listed, finished_run, read_listing, remove_other_listings, write_listing
 from .report import Report, overview, stage_sample_pages
 from .samples import sample_table
-from .schema import COLUMNS, MEASURED, RunSettings, batches, names_dtype, side_by_side
+from .schema import COLUMNS, MEASURED, RunSettings, in_batches, join_columns, names_dtype
 from .stored_cells import EditableCells, replaced
 from .tables import image_table
 
@@ -39,7 +39,7 @@ SUMMARIES = ("cells.csv", "images.csv", "samples.csv", "report.html", RUN)
 
 
 def read_run(folder: Path, fingerprint: str | None = None) -> dict[str, Any]:
-    """The run.json of some finished results, which must be those with the `fingerprint` if one is given."""
+    """The run.json of the finished results in a `folder`, which must be those with the `fingerprint` if one is given."""
     run = finished_run(upgraded(folder))
     if fingerprint and run.get("fingerprint") != fingerprint:
         raise replaced(folder)
@@ -55,7 +55,7 @@ def is_behind(folder: Path, run: Mapping[str, Any]) -> bool:
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-7
 def _cell_frame(images: Sequence[str], lengths: Sequence[int], cells: np.ndarray) -> pd.DataFrame:
-    """The rows of cells.csv for one of the `batches`."""
+    """The rows of cells.csv for one of the `in_batches`."""
     columns = {name: cells[name].astype(int) if cells.dtype[name].kind == "i" else cells[name] for name in COLUMNS}
     frame = pd.DataFrame({"image": np.repeat(np.array(images, object), lengths), **columns})
     return frame[cells["status"] != NOT_A_CELL]
@@ -71,8 +71,8 @@ class ResultsStore(EditableCells):
     def cell_frames(self, images: Iterable[str], *, corrected: bool = True) -> Iterator[pd.DataFrame]:
         """Yield the rows of cells.csv for some pictures, a batch at a time. There is at least one batch."""
         read = self.recall if corrected else self.found
-        yield _cell_frame([], [], side_by_side(np.empty(0, MEASURED), np.empty(0, names_dtype(self.run["classes"]))))
-        for batch in batches((image, read(image, "cells")) for image in images if not self.listing[image].error):
+        yield _cell_frame([], [], join_columns(np.empty(0, MEASURED), np.empty(0, names_dtype(self.run["classes"]))))
+        for batch in in_batches((image, read(image, "cells")) for image in images if not self.listing[image].error):
             yield _cell_frame(*batch)
 
     def cells(
@@ -126,7 +126,7 @@ class ResultsStore(EditableCells):
 def stage_mask(
     folder: OutputFolder, image: str, key: str, mask: Callable[[], bytes], erased: Sequence[int] = ()
 ) -> None:
-    """Draft a picture's `mask` without some cells, unless the folder has it already. `key` is that of its findings."""
+    """Draft an `image`'s `mask` without the `erased` cells, unless the `folder` has it. `key` is its findings'."""
     if not folder.keep(name := mask_name(image), recipe := " ".join([key, *map(str, erased)])):
         folder.stage(name, [erase_cells(mask(), erased) if erased else mask()], recipe)
 
@@ -138,7 +138,7 @@ def _cell_lines(stored: ResultsStore) -> Iterator[str]:
 
 
 def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
-    """Make a folder's files those of some results, whose findings and names are in its database."""
+    """Make a `folder`'s files those of some `stored` results, whose findings and names are in its database."""
     report, listing = stored.report(), stored.listing
     contents = (
         _cell_lines(stored),
@@ -184,7 +184,7 @@ def open_store(folder: Path, fingerprint: str | None = None, *, editing: bool = 
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-15
 def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], np.ndarray]:
-    """Return a function that reads the picture with a name."""
+    """Return a function that reads a `listing`'s picture by its name, from a `source` or else where it was."""
     places: Mapping[str, Picture] = {name: Path(listed.path) for name, listed in listing.items() if listed.path}
     places = places if source is None else gather(source)
 

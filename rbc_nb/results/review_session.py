@@ -18,7 +18,7 @@ from .drawing import NOT_COUNTED, UNCOUNTED, data_url, marks
 from .galleries import Galleries, cut_tiles
 from .history import corrections_checksum
 from .results_store import ResultsStore, open_store
-from .running_totals import RunningTotals, in_words
+from .running_totals import RunningTotals, shown_findings
 from .updater import Updater, give_way
 
 # %% ../../nbs/4_results/43_review_session.ipynb #cell-5
@@ -108,7 +108,7 @@ class Viewer(FollowedFolder):
         samples = self.galleries.pictures["sample"]
         with self.open() as stored:
             summary = self._totals.summary(stored, samples.index[samples == samples.iloc[picture]].tolist())
-        return {"given": self.galleries.given_to(cells), "findings": in_words(summary)}
+        return {"given": self.galleries.given_to(cells), "findings": shown_findings(summary)}
 
 # %% ../../nbs/4_results/43_review_session.ipynb #cell-11
 class _Change(NamedTuple):

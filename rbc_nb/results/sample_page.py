@@ -78,7 +78,7 @@ def _at_even_steps(cells: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def examples(pictures: Sequence[ShownPicture], method: Method, sketch_of: SketchOf) -> dict[str, list[Example]]:
-    """A few cells of each of a `method`'s classes and traits, cut from the sketches of some `pictures`."""
+    """A few cells of each of a `method`'s classes and traits, cut from the `sketch_of` some `pictures`."""
     drawn = {name: _at_even_steps(cells) for name, cells in _members(pictures, method).items()}
     wanted, cut = defaultdict(list), {}
     for place, cell in sorted({cell for cells in drawn.values() for cell in cells}):

@@ -35,7 +35,7 @@ from .folder import Unwritable, locked
 from rbc_nb.results.history import (
     DELETED,
     MISSING,
-    Entry,
+    HistoryEntry,
     corrections_checksum,
     entry_of,
     follow,
@@ -46,7 +46,7 @@ from rbc_nb.results.history import (
 )
 from .masks import Mask
 from .records import Listing
-from .schema import side_by_side, unpack
+from .schema import join_columns, unpack
 from .sizes import with_sizes
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-5
@@ -83,7 +83,7 @@ class FoundCells:
             halves = self.database.recall(listed.key, "measurements"), self.database.recall(listed.names, "names")
         except KeyError:
             raise replaced(self.folder) from None
-        cells = side_by_side(*map(unpack, halves))
+        cells = join_columns(*map(unpack, halves))
         return with_sizes(cells, listed.pixel_size) if listed.pixel_size else cells
 
     def pixel_size(self, image: str) -> float | None:
@@ -128,11 +128,18 @@ class _Sheet(NamedTuple):
     """corrections.csv as it was read."""
 
     content: bytes
-    rows: dict[Correction, Entry]
-    history: list[Entry]
+    rows: dict[Correction, HistoryEntry]
+    history: list[HistoryEntry]
     checksum: str
 
 
+def _salvaged(rows: Sequence[Correction], run: Mapping[str, Any]) -> list[HistoryEntry]:
+    """In place of a lost history: entries for the rows that a `run` lists as made on absent pictures."""
+    unused = run.get("corrections", {}).get("unused", [])
+    points = {(row["image"], row["x"], row["y"]) for row in unused if row["reason"] in _NOT_HERE}
+    return [entry_of(row, "unknown") for row in rows if (row.image, row.x, row.y) in points]
+
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-10
 class CorrectedCells(FoundCells):
     """The pictures of a run, with their corrections as those were when first asked for."""
 
@@ -143,16 +150,10 @@ class CorrectedCells(FoundCells):
                     return listed.checksum
         return ""
 
-    def _salvaged(self, rows: Sequence[Correction]) -> list[Entry]:
-        """In place of a lost history: entries for the rows that run.json lists as made on absent pictures."""
-        unused = (self.earlier or self).run.get("corrections", {}).get("unused", [])
-        points = {(row["image"], row["x"], row["y"]) for row in unused if row["reason"] in _NOT_HERE}
-        return [entry_of(row, "unknown") for row in rows if (row.image, row.x, row.y) in points]
-
     def _read_sheet(self, *, record: bool) -> _Sheet:
         content = read_content(path := self.folder / CORRECTIONS)
         rows, before = read_corrections(content, path, self.known) if content else [], read_history(self.home)
-        history, own = follow(before or self._salvaged(rows), rows, self._picture_now)
+        history, own = follow(before or _salvaged(rows, (self.earlier or self).run), rows, self._picture_now)
         if record and history != before:
             write_history(history, self.home)
         return _Sheet(content, dict(zip(rows, own, strict=True)), history, corrections_checksum(self.home, content))
@@ -186,7 +187,7 @@ class CorrectedCells(FoundCells):
         cells = part == "cells" and self.corrections.applied.get(image)
         return apply_corrections(self.found(image, part), cells) if cells else self.found(image, part)
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-12
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-13
 TAKEN_BACK = "taken back"
 CellKey = tuple[str, int]  # a picture's name, and a cell's number in it
 
@@ -203,7 +204,7 @@ class Missing(NamedTuple):
 class WatchedCells(CorrectedCells):
     """The pictures of a run, with the corrections that they have lost."""
 
-    def _watched(self) -> list[tuple[Point, Entry]]:
+    def _watched(self) -> list[tuple[Point, HistoryEntry]]:
         """The entries that still count, each with its point, in the pictures of this run that have lost any."""
         pictures = {entry.picture for entry in self.sheet.history if entry.state == MISSING}
         names = {
@@ -216,7 +217,7 @@ class WatchedCells(CorrectedCells):
         ]
 
     @cached_property
-    def missing(self) -> dict[CellKey, Entry]:
+    def missing(self) -> dict[CellKey, HistoryEntry]:
         """The entries that can be restored, by their cells."""
         entries, rows = self._watched(), self.corrections.rows
         located = self.locate(point for point, _ in entries)
@@ -233,7 +234,7 @@ class WatchedCells(CorrectedCells):
             Missing(image, lost.x, lost.y, lost.morphology or TAKEN_BACK) for (image, _), lost in self.missing.items()
         ]
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-15
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-16
 Verdict = tuple[int, int, str]  # a point in a cell, and its class or "" for the model's
 
 
@@ -248,12 +249,12 @@ def _rows_to_edit(verdicts: Mapping[CellKey, Verdict], matched: Matched) -> tupl
     return classes, added
 
 
-def _moved_up(rows: dict[Correction, Entry], gone: Sequence[int]) -> dict[Correction, Entry]:
+def _moved_up(rows: dict[Correction, HistoryEntry], gone: Sequence[int]) -> dict[Correction, HistoryEntry]:
     """Some rows in order, under the numbers that they have once the rows of other numbers are `gone`."""
     ordered = sorted(rows.items())
     return {Correction(row.row - bisect(gone, row.row), *row[1:]) if gone else row: entry for row, entry in ordered}
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-16
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-17
 class EditableCells(WatchedCells):
     """The pictures of a run, whose corrections can be changed."""
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..classes import SIZES, class_key
+from ..classes import SHAPES, SIZES, class_key
 from ..data.inputs import count_of
 from .defects import is_implausible
 from .grading import Rules
@@ -19,7 +19,8 @@ from .grading import Rules
 # %% ../../nbs/4_results/20_summary.ipynb #cell-5
 def natural_key(name: str) -> tuple[str, str]:
     """A key that sorts names as people do: numbers by their value, and letters without their case or accents."""
-    plain = "".join(part for part in unicodedata.normalize("NFKD", name.casefold()) if not unicodedata.combining(part))
+    parts = unicodedata.normalize("NFKD", " ".join(name.casefold().split()))
+    plain = "".join(part for part in parts if not unicodedata.combining(part))
     return re.sub(r"\d+", lambda number: number[0].zfill(30), plain), name
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-8
@@ -61,8 +62,11 @@ class Line(NamedTuple):
         return self.reached if self.grade not in ("", self.reached) else ""
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-13
+_SHAPE_LABELS = {f"shape_{shape}": f"shape: {shape}" for shape in SHAPES}
+
+
 def _is_ungradable(name: str) -> bool:
-    return class_key(name) in ("normal", "other") or name.startswith("shape_")
+    return class_key(name) in ("normal", "other") or name in _SHAPE_LABELS
 
 
 def causes_in(text: str) -> dict[str, str]:
@@ -91,7 +95,7 @@ def _is_doubtful(row: Mapping[str, Any], name: str, rules: Rules) -> bool:
 
 # %% ../../nbs/4_results/20_summary.ipynb #cell-15
 def _line(row: Mapping[str, Any], name: str, rules: Rules) -> Line:
-    label, grade = name.replace("shape_", "shape: "), row.get(f"grade_{name}", "")
+    label, grade = _SHAPE_LABELS.get(name, name), row.get(f"grade_{name}", "")
     percent, *ends = (row[f"pct_{name}{end}"] for end in ("", "_low", "_high"))
     gap = "" if grade else _gap(row, name, rules)
     if not percent >= 0:
@@ -132,6 +136,11 @@ class Summary:
     def name(self) -> str:
         """The sample's name."""
         return self.row["sample"]
+
+    @property
+    def sickle(self) -> Line | None:
+        """The line of the sickle cells, however the model spells them."""
+        return next((line for line in self.lines if class_key(line.name) == "sickle"), None)
 
     @property
     def findings(self) -> list[Line]:

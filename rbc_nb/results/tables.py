@@ -32,7 +32,7 @@ def _traits(shape: str, size: str, pale: bool) -> tuple[str, ...]:
 
 
 def traits_of(cells: np.ndarray) -> list[tuple[str, ...]]:
-    """The `TRAITS` of each cell in a table."""
+    """The `TRAITS` of each row in a table of `cells`."""
     return list(map(_traits, *(cells[name].tolist() for name in ("shape", "size", "hypochromic"))))
 
 
@@ -76,7 +76,17 @@ _MEASURES = [
 
 
 def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], rules: Rules) -> pd.DataFrame:
-    """Add quality, defects, counts and shares to rows of `image`, `sample`, `error`, `checksum` and `pixel_size`."""
+    """The rows of images.csv: each picture's quality, defects, counts and shares.
+
+    Parameters
+    ----------
+    pictures
+        Rows of `image`, `sample`, `error`, `checksum` and `pixel_size`.
+    recall
+        Gives a part of what is stored of a picture.
+    classes, rules
+        The model's classes, and the rules that judge the defects.
+    """
     names, placed = list(dict.fromkeys([*classes, *TRAITS])), [name for name in rules.least_places if name in classes]
     counts = [f"count_{name}" for name in names]
     tallies = [*(f"corrected_{name}" for name in classes), *(f"places_{name}" for name in placed), SICKLE_UNCOUNTED]

@@ -43,7 +43,7 @@ async function loadSketch({ sketch: [name, place] }) {
 // Cells. One is a picture and an index into its arrays.
 const isCounted = (picture, index) => picture.kinds[index] < classes.length;
 const isCorrected = (picture, index) => index in picture.corrected;
-const label = name => name.replace("shape_", "shape: ");
+const label = name => traits.includes(name) ? name.replace("shape_", "shape: ") : name;
 const ofKind = kind => (picture, index) => picture.kinds[index] === kind;
 const withTrait = place => (picture, index) => picture.traits[index] >> place & 1;
 
