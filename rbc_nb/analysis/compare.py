@@ -83,6 +83,7 @@ def _write(report: Report, design: Design, classes: Sequence[str], folder: Path)
         warnings=warnings,
         ALPHA=ALPHA,
         labels=all_labels(list(assessed), design),
+        absent=assessed.columns[~assessed.any()].tolist(),
         causes=_by_cause(gaps),
         methods=methods(report, table, design, gaps),
     )

@@ -5,6 +5,7 @@ __all__ = ['labels', 'all_labels', 'patient_figure', 'effect_figure']
 
 # %% ../../nbs/4a_evidence/14_comparison_figures.ipynb #cell-2
 from collections.abc import Sequence
+from textwrap import fill
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def labels(names: Sequence[str], noun: str, longest: int) -> dict[str, str]:
 
 def all_labels(classes: Sequence[str], design: Design) -> dict[str, dict[str, str]]:
     """The `labels` of some `classes`, and of a `design`'s groups and column."""
-    kinds = {"class": (classes, 22), "group": (design.groups, 20), "column": ([design.by], 40)}
+    kinds = {"class": (classes, 22), "group": (design.groups, 20), "column": ([design.by], 30)}
     return {noun: labels(names, noun, longest) for noun, (names, longest) in kinds.items()}
 
 # %% ../../nbs/4a_evidence/14_comparison_figures.ipynb #cell-8
@@ -52,15 +53,19 @@ def _draw_groups(panel: Axes, shares: pd.DataFrame) -> None:
 def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
     """A panel for each class in some `shares` of samples, with a point for each patient."""
     called = all_labels(list(shares), design)
-    ticks, titles = list(called["group"].values()), list(called["class"].values())
-    longest = max(map(len, ticks), default=0)
-    slanted = longest * len(ticks) > 16
+    shares = shares.loc[:, shares.any() | (not shares.any(axis=None))]
+    ticks, titles = list(called["group"].values()), [called["class"][name] for name in shares]
+    columns = 4 if len(ticks) <= 3 else 3
+    room = 84 // columns // max(1, len(ticks))  # for a tick's label, in letters
+    wrapped = [fill(tick, room, break_long_words=False) for tick in ticks]
+    slanted = any(len(line) > room for tick in wrapped for line in tick.splitlines())
+    extra = max((0.045 * len(tick) if slanted else 0.12 * tick.count("\n") for tick in wrapped), default=0)
     figure, panels = panel_grid(
         titles,
         xlabel=called["column"][design.by],
         ylabel="% of red cells",
-        columns=4 if len(ticks) <= 4 else 3,
-        below=0.25 + 0.045 * longest * slanted,
+        columns=columns,
+        below=0.22 + extra,
         height=1.05,
     )
     points = group_points(shares, design).unstack("group") if ticks else None
@@ -71,8 +76,8 @@ def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
         else:
             _draw_groups(panel, points[name][design.groups])
             slant: dict = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-            panel.set_xticks(range(len(ticks)), ticks, **slant)
-        top = max(0.1, shares[name][design.values.index].max())  # a class that nobody has still gets an axis
+            panel.set_xticks(range(len(ticks)), ticks if slanted else wrapped, **slant)
+        top = max(0.1, shares[name][design.values.index].max())
         panel.set_ylim(-0.05 * top, 1.05 * top)
     return figure
 

@@ -5,6 +5,7 @@ __all__ = ['REPORT', 'Evidence', 'evidence_folder', 'write_evidence']
 
 # %% ../../nbs/4a_evidence/02_output.ipynb #cell-2
 import base64
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from PIL import Image
 
 from ..data.files import csv_file
 from ..errors import InputError
@@ -65,8 +67,9 @@ def evidence_folder(out: str | Path, command: str, run: Mapping[str, Any]) -> Pa
 
 # %% ../../nbs/4a_evidence/02_output.ipynb #cell-9
 def _image(png: bytes, inches: float, description: str) -> Markup:
+    Image.open(io.BytesIO(png)).convert("RGB").reduce(2).quantize().save(small := io.BytesIO(), "png")  # for a screen
     tag = Markup('<img alt="{}" width="{:.0f}" src="data:image/png;base64,{}">')
-    return tag.format(description, 130 * inches, base64.b64encode(png).decode())
+    return tag.format(description, 130 * inches, base64.b64encode(small.getvalue()).decode())
 
 
 def write_evidence(
