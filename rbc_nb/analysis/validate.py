@@ -45,7 +45,7 @@ def _against_percentages(samples: pd.DataFrame, rules: Rules, sheet: Path) -> _C
     corrected = samples.set_index("sample").loc[counts.index, ["cells_corrected", "cells_removed"]].sum(axis=None)
     notes = {
         f"Not in the sheet: {count_of(len(samples) - len(counts), 'sample')}.": len(samples) - len(counts),
-        f"Left out: {count_of(len(lacking), 'percentage')} that the analyser did not give.": len(lacking),
+        f"Left out: {count_of(len(lacking), 'percentage')} that the analyser lacks (see pairs.csv).": len(lacking),
         f"The analyser's percentages include {count_of(corrected, 'correction')}, which may flatter it.": corrected,
     }
     return _Check(

@@ -66,6 +66,9 @@ def passing_bablok(x: np.ndarray, y: np.ndarray) -> tuple[Estimate, Estimate]:
     return slope, Estimate(*(np.median(y - each * x) for each in (slope.value, slope.high, slope.low)))
 
 # %% ../../nbs/4a_evidence/20_agreement.ipynb #cell-14
+_FEW_DIFFERING = 5
+
+
 def weighted_kappa(table: np.ndarray) -> Estimate:
     """Cohen's kappa with linear weights, for a square `table` of counts. Each side must use two grades or more."""
     if min(np.count_nonzero(table.sum(axis)) for axis in (0, 1)) < 2:
@@ -74,9 +77,11 @@ def weighted_kappa(table: np.ndarray) -> Estimate:
     shares, weights = table / n, 1 - np.abs(steps[:, None] - steps) / steps[-1]
     rows, columns = shares.sum(axis=1), shares.sum(axis=0)
     chance = rows @ weights @ columns
-    if np.trace(table) == n:
-        return Estimate(1, max(-1, 1 - (1 - 0.025 ** (1 / n)) / (1 - chance)), 1)
     kappa = ((weights * shares).sum() - chance) / (1 - chance)
     influence = weights - np.add.outer(weights @ columns, rows @ weights) * (1 - kappa)
     variance = (shares * (influence - (shares * influence).sum()) ** 2).sum() / n / (1 - chance) ** 2
-    return Estimate(*np.clip(kappa + _Z * math.sqrt(variance) * np.array([0, -1, 1]), -1, 1))
+    low, high = kappa - _Z * math.sqrt(variance), kappa + _Z * math.sqrt(variance)
+    if (differing := n - np.trace(table)) < min(n, _FEW_DIFFERING):
+        distance = ((1 - weights) * table).sum() / differing if differing else 1 / steps[-1]
+        low = min(low, 1 - distance * scipy.special.betaincinv(differing + 1, n - differing, 0.975) / (1 - chance))
+    return Estimate(*np.clip([kappa, low, high], -1, 1))

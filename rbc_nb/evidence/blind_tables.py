@@ -51,7 +51,7 @@ def score_blind(count: Tally, classes: Sequence[str]) -> tuple[pd.DataFrame, pd.
     return confusion, accuracy_table(confusion, *sensitivity_and_precision(count))
 
 # %% ../../nbs/4a_evidence/27_blind_tables.ipynb #cell-12
-_NEARLY_NONE, _UNSEEN, _WIDEST = 1, 3, 40
+_NEARLY_NONE, _UNSEEN, _WIDEST = 1, 3, 30
 
 
 def _false_calls(lacking: Sequence[Tally], kind: int) -> float:

@@ -74,6 +74,8 @@ def sentence(row: Mapping[str, Any]) -> str:
     """What a `row` of `class_figures` means, in plain words."""
     if row["n"] < LEAST_SAMPLES:
         return f"Too few samples to tell: {row['n']} could be compared, and it takes {LEAST_SAMPLES} or more."
+    if not row["n_found"] and not row["bias"]:
+        return f"Neither side found it in {row['n']:,} samples, so there is no telling whether it would be seen."
     return " ".join(_clauses(row))
 
 

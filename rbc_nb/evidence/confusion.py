@@ -81,7 +81,7 @@ LEAST_LABELS = 10
 
 def _accuracy_sentence(row: Any) -> str:
     found, right = (
-        with_interval(row[name], row[f"{name}_low"], row[f"{name}_high"], "%", 0)
+        with_interval(row[name], row[f"{name}_low"], row[f"{name}_high"], "%", 1)
         for name in ("sensitivity", "precision")
     )
     few = "Too few cells to tell"

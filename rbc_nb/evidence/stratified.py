@@ -90,6 +90,17 @@ def mistakes(count: Tally) -> Mistakes:
     )
 
 
+def _by_chance(share: np.ndarray, cells: np.ndarray | float) -> np.ndarray:
+    """How far Jeffreys' interval of a `share` of some `cells` reaches: the rows (down, up)."""
+    return scipy.special.betaincinv(share * cells + 0.5, (1 - share) * cells + 0.5, [[0.025], [0.975]]) - share
+
+
+def _with_margins(share: np.ndarray, *margins: np.ndarray) -> np.ndarray:
+    """The rows (percentage, low, high) of a `share` with some independent `margins`, each as the rows (down, up)."""
+    below, above = np.linalg.norm(margins, axis=0)
+    return 100 * np.array([share, share - below, share + above]).clip(0, 1)
+
+# %% ../../nbs/4a_evidence/21_stratified.ipynb #cell-13
 def true_shares(count: Tally, independent: np.ndarray | float) -> np.ndarray:
     """Return the rows (percentage, low, high) of each class, as the person would have named all cells.
 
@@ -104,12 +115,10 @@ def true_shares(count: Tally, independent: np.ndarray | float) -> np.ndarray:
     if not cells:
         return np.full((3, len(called)), np.nan)
     share = ((called - false_calls[0] + misses[0]) / cells).clip(0, 1)
-    by_chance = scipy.special.betaincinv(share * independent + 0.5, (1 - share) * independent + 0.5, [[0.025], [0.975]])
-    margins = [by_chance - share, (misses[1:] - misses[0]) / cells, (false_calls[:0:-1] - false_calls[0]) / cells]
-    below, above = np.linalg.norm(margins, axis=0)
-    return 100 * np.array([share, share - below, share + above]).clip(0, 1)
+    margins = (misses[1:] - misses[0]) / cells, (false_calls[:0:-1] - false_calls[0]) / cells
+    return _with_margins(share, _by_chance(share, independent), *margins)
 
-# %% ../../nbs/4a_evidence/21_stratified.ipynb #cell-16
+# %% ../../nbs/4a_evidence/21_stratified.ipynb #cell-17
 def percent_of(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """Each `part` as a percentage of its `whole`, or NaN if that is 0."""
     return 100 * part / np.where(whole > 0, whole, np.nan)
@@ -120,5 +129,10 @@ def sensitivity_and_precision(count: Tally) -> tuple[np.ndarray, np.ndarray]:
     called, false_calls, misses, _ = mistakes(count)
     right = (called - false_calls[[0, 2, 1]]).clip(0)
     judged = count.judged.sum(axis=1) @ (count.calls[:, None] == np.arange(len(called)))
-    sensitivity = np.where(count.judged[:, :-1].any(axis=0), percent_of(right, right + misses[[0, 2, 1]]), np.nan)
-    return sensitivity, np.where(judged > 0, percent_of(right, called), np.nan)
+
+    def right_among(cells: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        shares = np.where(seen, percent_of(right, cells) / 100, np.nan)
+        return _with_margins(shares[0], _by_chance(shares[0], cells[0]), np.nan_to_num(shares[1:] - shares[0], nan=1))
+
+    found = right_among(right + misses[[0, 2, 1]], count.judged[:, :-1].any(axis=0))
+    return found, right_among(np.tile(called, (3, 1)), judged > 0)

@@ -17,6 +17,7 @@ from .stratified import percent_of
 
 # %% ../../nbs/4a_evidence/28_validation_figures.ipynb #cell-5
 _POINTS, _LINE, _GUIDE = PALETTE[0], PALETTE[1], "#777777"
+_LEAST_SPAN = 0.4  # points: an axis keeps a sensible scale even if all samples are alike
 
 
 def _panels(pairs: pd.DataFrame, agreement: pd.DataFrame, **labels: Any) -> Iterator[tuple[Axes, Any, Any, Any]]:
@@ -40,7 +41,8 @@ def bland_altman_figure(pairs: pd.DataFrame, agreement: pd.DataFrame) -> Figure:
     """The differences within some `pairs` against their means, with the lines of their table of `agreement`."""
     labels = {"xlabel": "Mean of both, % of cells", "ylabel": "Analyser − person, points"}
     for panel, row, ours, persons in _panels(pairs, agreement, **labels):
-        _plot_samples(panel, (ours + persons) / 2, ours - persons)
+        _plot_samples(panel, means := (ours + persons) / 2, ours - persons)
+        panel.update_datalim([(means.min(), -_LEAST_SPAN / 2), (means.min() + _LEAST_SPAN, _LEAST_SPAN / 2)])
         panel.axhline(0, color=_GUIDE, linewidth=0.5)
         for name in ("bias", "limit_low", "limit_high") if row["n"] > 2 else ():
             panel.axhline(row[name], color=_LINE, linewidth=1, linestyle="-" if name == "bias" else "--")
@@ -55,7 +57,7 @@ def passing_bablok_figure(pairs: pd.DataFrame, agreement: pd.DataFrame) -> Figur
         pairs, agreement, xlabel="Person, % of cells", ylabel="Analyser, % of cells"
     ):
         both = np.r_[ours, persons]
-        margin = max(0.05 * np.ptp(both), 0.1)
+        margin = max(0.05 * np.ptp(both), _LEAST_SPAN - np.ptp(both))
         ends = np.array([max(0, both.min() - margin), both.max() + margin])
         x = np.linspace(*ends)
         _plot_samples(panel, persons, ours)
