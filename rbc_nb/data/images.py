@@ -77,10 +77,11 @@ def _decode_with_pillow(path: Path) -> tuple[np.ndarray, int]:
             and (whole := path.read_bytes())[-2:] == b"\xff\xd9"
         ):
             return imagecodecs.jpeg8_decode(whole), picture.getexif().get(ExifTags.Base.Orientation, 1)
+        is_deep = picture.format == "PNG" and ";16" in str(picture.tile)  # Pillow keeps 8 of the 16 bits
         picture.load()
         orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-        if picture.format == "PNG" and (content := path.read_bytes())[24] == 16:  # Pillow keeps 8 of the 16 bits
-            return imagecodecs.png_decode(content), orientation
+        if is_deep:
+            return imagecodecs.png_decode(path.read_bytes()), orientation
         if picture.mode.startswith(("I", "F")):
             return np.asarray(picture), orientation
         mode = "RGBA" if picture.has_transparency_data else "RGB"

@@ -27,8 +27,8 @@ _NARROWEST = 6  # pixels; on a smaller scale, a large crop would be enlarged bey
 _FULL_SIZED = ("normal", "target", "stomatocyte", "ovalocyte", "echinocyte")
 
 
-def _width(crop: np.ndarray) -> float:
-    cell = lone_cell(to_grey(crop))
+def _width(grey: np.ndarray) -> float:
+    cell = lone_cell(grey)
     return equivalent_diameter(cell.mask.sum()) if cell else math.nan
 
 
@@ -37,13 +37,15 @@ def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:
     if not len(crops):
         return 0.0
     sample = [crops[index] for index in np.linspace(0, len(crops) - 1, min(len(crops), _SCALE_SAMPLE), dtype=int)]
+    greys = [to_grey(crop) for crop in sample]
+    sample = sample if model.mix else greys  # which spares converting them in every round
     network = replace(model, head=None).without_second_look()
     diameter = np.median([np.sqrt(crop.shape[0] * crop.shape[1]) for crop in sample]) / 2
     for _ in range(SCALE_ROUNDS):
         diameter = max(diameter, _NARROWEST)
         diameter *= np.median(read_crops(sample, diameter, network).zoom) ** 2  # it tells half the error
     classes = MORPHOLOGIES if model.head else model.card["classes"]
-    widths = np.array([_width(crop) for crop in sample])
+    widths = np.array([_width(grey) for grey in greys])
     for _ in range(2):  # a better scale changes some names
         names = np.take(classes, read_crops(sample, diameter, network).morphology.argmax(axis=1))
         usual = widths[np.isin(names, _FULL_SIZED) & (widths > 0)]
