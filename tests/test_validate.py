@@ -49,7 +49,7 @@ def check(result, tmp_path, monkeypatch):
 
 
 def count_blind(result, sample, cells, name_of):
-    """Judge some more cells, as the widget would. `name_of` gives the class at a point of the picture with a checksum."""
+    """Judge some more cells, as the widget would. `name_of` gives the class for a checksum, x and y."""
     session = BlindSession(result.folder, result.fingerprint)
     shown = session.next(sample)
     for _ in range(cells):
@@ -80,7 +80,8 @@ def test_the_command_writes_the_agreement_with_a_persons_percentages(result, tmp
 
 def test_a_sheet_as_people_save_it_reads_as_a_clean_one(check):
     clean = check("sample,pct_sickle,pct_target\nhealthy,0,0.5\nJane Roe,22.5,\n+p3,,19\n").table
-    saved = "\ufeffMarch;;;\r\n\r\nSample;By;Sickle (%);PCT_Target\r\nHEALTHY;A;0%;0,5 %\r\n;;;\r\nJane Roe ;B;22,5;-\r\n'+p3;A;n/a;19"
+    saved = "\ufeffMarch;;;\r\n\r\nSample;By;Sickle (%);PCT_Target\r\n"
+    saved += "HEALTHY;A;0%;0,5 %\r\n;;;\r\nJane Roe ;B;22,5;-\r\n'+p3;A;n/a;19"
     pd.testing.assert_frame_equal(check(saved).table, clean)
     assert clean.n.tolist() == [2, 2]
 

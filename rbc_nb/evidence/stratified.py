@@ -134,5 +134,5 @@ def sensitivity_and_precision(count: Tally) -> tuple[np.ndarray, np.ndarray]:
         shares = np.where(seen, percent_of(right, cells) / 100, np.nan)
         return _with_margins(shares[0], _by_chance(shares[0], cells[0]), np.nan_to_num(shares[1:] - shares[0], nan=1))
 
-    found = right_among(right + misses[[0, 2, 1]], count.judged[:, :-1].any(axis=0))
+    found = right_among(right + misses[[0, 2, 1]], count.judged[:, :-1].sum(axis=0) > 0)
     return found, right_among(np.tile(called, (3, 1)), judged > 0)

@@ -4,7 +4,6 @@
 __all__ = ['bland_altman_figure', 'passing_bablok_figure', 'confusion_figure']
 
 # %% ../../nbs/4a_evidence/28_validation_figures.ipynb #cell-2
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,15 +19,17 @@ _POINTS, _LINE, _GUIDE = PALETTE[0], PALETTE[1], "#777777"
 _LEAST_SPAN = 0.4  # points: an axis keeps a sensible scale even if all samples are alike
 
 
-def _panels(pairs: pd.DataFrame, agreement: pd.DataFrame, **labels: Any) -> Iterator[tuple[Axes, Any, Any, Any]]:
-    """Yield a panel for each class that has pairs, with its row of `agreement`, our percentages and the person's."""
-    rows, pairs = agreement[agreement.n > 0].to_dict("records"), pairs.dropna(subset="pct_ours")
-    titles = [f"{row['class']} (n = {row['n']:,})" for row in rows]
-    columns = 3 if len(rows) <= 9 else 4
-    _, panels = panel_grid(titles, columns=columns, height=6.65 / columns - 0.5, **labels)
-    for panel, row in zip(panels, rows, strict=True):
-        own = pairs[pairs["class"] == row["class"]]
-        yield panel, row, own.pct_ours.to_numpy(), own.pct_person.to_numpy()
+def _panels(
+    pairs: pd.DataFrame, agreement: pd.DataFrame, xlabel: str, ylabel: str
+) -> tuple[Figure, list[tuple[Axes, Any, np.ndarray, np.ndarray]]]:
+    """A figure, and each panel with its class's row of `agreement`, our percentages and the person's."""
+    rows, by_class = agreement[agreement.n > 0].to_dict("records"), pairs.dropna(subset="pct_ours").groupby("class")
+    titles, columns = [row["class"].replace("_", " ") for row in rows], 3 if len(rows) <= 9 else 4
+    figure, panels = panel_grid(titles, xlabel=xlabel, ylabel=ylabel, columns=columns, height=6.65 / columns - 0.5)
+    sides = (by_class.get_group(row["class"])[["pct_ours", "pct_person"]].to_numpy().T for row in rows)
+    return figure, [
+        (panel, row, ours, persons) for panel, row, (ours, persons) in zip(panels, rows, sides, strict=True)
+    ]
 
 
 def _plot_samples(panel: Axes, x: np.ndarray, y: np.ndarray) -> None:
@@ -39,23 +40,22 @@ def _plot_samples(panel: Axes, x: np.ndarray, y: np.ndarray) -> None:
 @journal_style()
 def bland_altman_figure(pairs: pd.DataFrame, agreement: pd.DataFrame) -> Figure:
     """The differences within some `pairs` against their means, with the lines of their table of `agreement`."""
-    labels = {"xlabel": "Mean of both, % of cells", "ylabel": "Analyser − person, points"}
-    for panel, row, ours, persons in _panels(pairs, agreement, **labels):
+    figure, panels = _panels(pairs, agreement, "Mean of both, % of cells", "Analyser − person, points")
+    for panel, row, ours, persons in panels:
         _plot_samples(panel, means := (ours + persons) / 2, ours - persons)
         panel.update_datalim([(means.min(), -_LEAST_SPAN / 2), (means.min() + _LEAST_SPAN, _LEAST_SPAN / 2)])
         panel.axhline(0, color=_GUIDE, linewidth=0.5)
         for name in ("bias", "limit_low", "limit_high") if row["n"] > 2 else ():
             panel.axhline(row[name], color=_LINE, linewidth=1, linestyle="-" if name == "bias" else "--")
             panel.axhspan(row[f"{name}_low"], row[f"{name}_high"], color=_LINE, alpha=0.12, linewidth=0)
-    return panel.figure
+    return figure
 
 # %% ../../nbs/4a_evidence/28_validation_figures.ipynb #cell-8
 @journal_style()
 def passing_bablok_figure(pairs: pd.DataFrame, agreement: pd.DataFrame) -> Figure:
     """Our percentages in some `pairs` against the person's, with the lines of their table of `agreement`."""
-    for panel, row, ours, persons in _panels(
-        pairs, agreement, xlabel="Person, % of cells", ylabel="Analyser, % of cells"
-    ):
+    figure, panels = _panels(pairs, agreement, "Person, % of cells", "Analyser, % of cells")
+    for panel, row, ours, persons in panels:
         both = np.r_[ours, persons]
         margin = max(0.05 * np.ptp(both), _LEAST_SPAN - np.ptp(both))
         ends = np.array([max(0, both.min() - margin), both.max() + margin])
@@ -66,7 +66,7 @@ def passing_bablok_figure(pairs: pd.DataFrame, agreement: pd.DataFrame) -> Figur
         bounds = row["intercept_high"] + row["slope_low"] * x, row["intercept_low"] + row["slope_high"] * x
         panel.plot(x, np.transpose(bounds), "--", color=_LINE, linewidth=0.5)
         panel.set(xlim=ends, ylim=ends)
-    return panel.figure
+    return figure
 
 # %% ../../nbs/4a_evidence/28_validation_figures.ipynb #cell-11
 @journal_style()
