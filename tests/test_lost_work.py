@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -322,6 +323,7 @@ def test_thousands_of_corrections_on_a_large_photo_take_little_memory(tmp_path):
 
 def test_masks_outlive_a_change_of_case_on_a_disk_that_ignores_it(analysed, smears, out):
     (out / "masks/P1").symlink_to("p1")  # two spellings of one folder
+    (out / "masks/p1/.DS_Store").touch()  # keeps the folder, without which the link would lead nowhere
     (smears / "p1").rename(smears / "P1")
     for _ in range(2):
         analyze(smears, out, quiet=True)
@@ -408,6 +410,25 @@ def test_a_removed_patient_leaves_no_name_or_picture_behind(tmp_path):
     assert not [*tmp_path.rglob("*Jane*")]
     assert result.unused_corrections.reason.tolist() == ["the picture is no longer in the input"]
     assert analyze(save(smears, {"Jane Roe/a.png": 0}), out, quiet=True).images.cells_removed.sum() == 1
+
+
+@pytest.mark.parametrize("at", ["/.rbc/pictures-", "/cells.csv"])
+def test_nor_does_a_run_that_was_killed(at, smears, out, monkeypatch):
+    def kill(draft, place, real=Path.replace):
+        if at in place.as_posix():
+            monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)  # a process that is killed tidies nothing
+            raise KeyboardInterrupt
+        return real(draft, place)
+
+    analyze(save(smears, {"Jane Roe/a.png": 0, "Jane Doe/a.png": 0}), out, quiet=True)
+    shutil.rmtree(smears / "Jane Roe")
+    monkeypatch.setattr(Path, "replace", kill)
+    with pytest.raises(KeyboardInterrupt):
+        analyze(smears, out, quiet=True)
+    monkeypatch.undo()
+    shutil.rmtree(smears / "Jane Doe")
+    analyze(smears, out, quiet=True)
+    assert b"Jane" not in hidden(out) and not [*out.rglob("*Jane*")]
 
 
 def test_no_error_shows_where_the_pictures_lie(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ from ..models.store import Model, load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
 from ..results.database import DATABASE, Database, open_database
 from ..results.details import renamed_columns
-from ..results.folder import OutputFolder, remove_empty_folders, take_folder
+from ..results.folder import OutputFolder, take_folder
 from ..results.grading import Rules, load_rules
 from ..results.history import known_names
 from ..results.lab_rates import with_lab_rates
@@ -121,8 +121,7 @@ class _Work:
                 self.copies[listed.key].append(name)
         self.early_masks = not self.settings.crops and not (self.folder.path / RUN).exists()
         if self.early_masks:
-            stale = self.folder.ledger.remove_all_but(set(map(mask_name, self.listing)), self.folder.group)
-            remove_empty_folders(self.folder.path, stale)
+            self.folder.ledger.remove_all_but(set(map(mask_name, self.listing)), self.folder.group)
 
     def _keep(self, done: Mapping[str, Findings | str]) -> None:
         """Store some findings, and list each failure's reason."""
@@ -202,8 +201,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
 
 
 def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
-    _check_classes(model.card["classes"])
-    classes = model.card["classes"]
+    _check_classes(classes := model.card["classes"])
     rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
     return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)
 

@@ -39,7 +39,7 @@ SUMMARIES = ("cells.csv", "images.csv", "samples.csv", "report.html", RUN)
 
 
 def read_run(folder: Path, fingerprint: str | None = None) -> dict[str, Any]:
-    """The run.json of the finished results in a `folder`, which must be those with the `fingerprint` if one is given."""
+    """The run.json of the finished results in a `folder`, which must have the `fingerprint` if one is given."""
     run = finished_run(upgraded(folder))
     if fingerprint and run.get("fingerprint") != fingerprint:
         raise replaced(folder)
