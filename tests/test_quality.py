@@ -118,6 +118,12 @@ def test_glass_is_no_frame(seed):
         assert image[photo_window(image)].shape == image.shape
 
 
+TINY = (
+    "acanthocyte, echinocyte: cells too small; "
+    "teardrop, ovalocyte, schistocyte, spherocyte, stomatocyte: cells far too small"
+)
+
+
 @pytest.fixture(scope="module")
 def healthy():
     return simulated_patient("simulated-healthy", fields=5)
@@ -127,12 +133,13 @@ def healthy():
     ("change", "unassessed"),
     [
         ("20 px cells, JPEG 50", "acanthocyte, echinocyte: cells too small"),
-        ("every third pixel", "acanthocyte, echinocyte: cells too small"),
-        ("coarse pixels", "acanthocyte, echinocyte: cells too small"),
+        ("every third pixel", TINY),
+        ("coarse pixels", TINY),
         ("4:3 to a square", "microcyte, macrocyte: stretched"),
         ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
         ("sharpened", ""),
-        ("auto-contrast", "hypochromic: too much contrast"),
+        ("auto-contrast", "spherocyte, hypochromic: cells too dark"),
+        ("deep magenta", "spherocyte, hypochromic: cells too dark"),
         ("a third zoomed in", "microcyte, macrocyte: mixed magnifications"),
         ("a third zoomed out", "microcyte, macrocyte: mixed magnifications"),
     ],

@@ -31,17 +31,19 @@ _LEAST_PALLOR, _TOP = 0.2, 253
 
 
 def profile_measures(pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """Each cell's `depth` in grey levels, and its `pallor`, `halo` and `clipped`, given its `rings`."""
+    """Each cell's `depth` in grey levels, and its `pallor`, `halo`, `clipped` and `density`, given its `rings`."""
     levels = to_grey(pixels.reshape(-1, _SPOKES, 3)).reshape(pixels.shape[:3]).astype(np.float32)
     inside = np.sort(levels[:, :9])[..., _SPOKES // 2]
     clear = levels[:, 12:].min(axis=1, keepdims=True).argsort()[..., -_CLEAREST:]
     outside = np.take_along_axis(levels[:, 10:], clear, axis=2).mean(axis=2)
     depth = (outside.max(axis=1) - inside[:, 5:].min(axis=1)).clip(1)
+    glass = np.take_along_axis((green := pixels[..., 1])[:, 14:], clear, axis=2)
     return {
         "depth": depth,
         "pallor": inside[:, :6].max(axis=1) - inside[:, 5:8].min(axis=1) > _LEAST_PALLOR * depth,
         "halo": (outside[:, :4].max(axis=1) - outside[:, 4:].max(axis=1)) / depth,
-        "clipped": (np.take_along_axis(pixels[:, 14:, :, 1], clear, axis=2) >= _TOP).mean(axis=(1, 2)) > 0.5,
+        "clipped": (glass >= _TOP).mean(axis=(1, 2)) > 0.5,
+        "density": np.log((glass.mean(axis=(1, 2)) + 10) / (np.sort(green[:, 7])[:, _SPOKES // 2] + 10.0)),
     }
 
 # %% ../../nbs/6_analysis/33_profiles.ipynb #cell-11

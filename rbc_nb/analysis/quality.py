@@ -37,7 +37,7 @@ class Quality(NamedTuple):
     edge_width: float | None = None  # in diameters of a cell
     cover: float | None = None  # the share of the view that lies under cells
     contact: float | None = None  # the share of the outlines that touches other cells
-    density: float | None = None  # the cells' optical density to red
+    density: float | None = None  # the cells' optical density to green
     resolution: float | None = None  # the width of a normal cell, in pixels that are no repeats
     angularity: float | None = None  # how far from an ellipse the usual cell is, in per cent
     pallor: float | None = None  # the share of cells that have one
@@ -62,6 +62,7 @@ def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> 
         "angularity": np.median(angularity(moments)),
         "pallor": profiles["pallor"].mean(),
         "clipped": profiles["clipped"].mean(),
+        "density": np.median(profiles["density"]),
         "halo": np.median(profiles["halo"]),
         "blocking": block_step(steps) / np.median(profiles["depth"]),
         **dict(zip(["stretch", "elongation"], find_stretch(moments), strict=True)),
@@ -100,8 +101,7 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     if explained < _LEAST_EXPLAINED:
         return Quality(reason_without_cells(photo))
     width, contact, roughness = across_edges(image, outlines)
-    measures = {"edge_width": width, "cover": cover, "contact": contact, "density": density}
-    measures |= _cell_measures(image, outlines, photo)
+    measures = {"edge_width": width, "cover": cover, "contact": contact} | _cell_measures(image, outlines, photo)
     few, is_ink = len(outlines.cells) <= _HANDFUL, density > (_BLACK if measures["pallor"] > _FLAT / 2 else _DARK)
     faults = {
         "out of focus": width > MOST_EDGE_WIDTH,
@@ -133,7 +133,7 @@ def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None], dia
     columns = profile_measures(np.concatenate([rings(crop, [cell.box]) for crop, cell in found]))
     columns["elongation"] = elongations(hull_moments(cell.contour for _, cell in found))
     columns["resolution"] = np.full(len(found), diameter)
-    names = ("resolution", "pallor", "clipped", "halo", "elongation")
+    names = ("resolution", "density", "pallor", "clipped", "halo", "elongation")
     rows = iter(np.array([columns[name] for name in names], float).round(3).T.tolist())
     return [Quality("ok", **dict(zip(names, next(rows), strict=True))) if cell else Quality("ok") for cell in cells]
 

@@ -23,11 +23,14 @@ class Defect(NamedTuple):
 
 
 _SPIKY, _BY_PALLOR = ("acanthocyte", "echinocyte"), ("hypochromic", "target", "stomatocyte")
+_MISTAKEN_FOR_SPIKY = ("schistocyte", "teardrop", "ovalocyte", "spherocyte", "stomatocyte")
 DEFECTS = {
     "cells too small": Defect("resolution", 21.5, None, _SPIKY),
+    "cells far too small": Defect("resolution", 14, None, _MISTAKEN_FOR_SPIKY),
     "JPEG blocks": Defect("blocking", None, 0.06, _SPIKY),
+    "coarse JPEG": Defect("blocking", None, 0.11, _MISTAKEN_FOR_SPIKY),
     "overexposed": Defect("clipped", None, 0.5, _BY_PALLOR),
-    "too much contrast": Defect("density", None, 0.7, ("hypochromic",)),
+    "cells too dark": Defect("density", None, 1.3, ("hypochromic", "spherocyte")),
     "sharpened": Defect("halo", None, 0.15, ("target",)),
     "stretched": Defect("stretch", 0.95, 1.05, SIZES),
     "cells drawn out one way": Defect("elongation", -0.18, 0.18, ("ovalocyte", *SIZES)),
