@@ -35,9 +35,8 @@ def result(cohort, tmp_path):
 
 
 @pytest.fixture
-def check(result, tmp_path, monkeypatch):
-    """Validates against some text, or the blind count. Figures take most of the time, so it draws none."""
-    monkeypatch.setattr("rbc_nb.evidence.output.figure_file", lambda *_: b"")
+def check(result, tmp_path):
+    """Validates against some text, or the blind count."""
 
     def run(text=None):
         sheet = text and tmp_path / "sheet.csv"

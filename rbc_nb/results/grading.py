@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -86,8 +86,8 @@ class Grade(NamedTuple):
 
 # %% ../../nbs/4_results/02_grading.ipynb #cell-10
 @dataclass(frozen=True)
-class Rules:
-    """All that turns counts into grades."""
+class _RuleData:
+    """What the rules consist of, and how run.json keeps them."""
 
     thresholds: Thresholds
     false_calls: Mapping[str, float]  # per cent of cells, by class
@@ -98,6 +98,45 @@ class Rules:
     simulated_misses: Collection[str] = ()  # the classes whose misses were measured on simulated cells
     rates_source: str = ""  # the sheet of a lab's own rates, if there is one
     lab_rates: Mapping[str, list[str]] = field(default_factory=dict)  # whose "false_calls" and "misses" it gave
+
+    def describe(self) -> dict[str, Any]:
+        """The rules as plain data."""
+        limits = {name: {grade: at._asdict() for grade, at in row.items()} for name, row in self.thresholds.items()}
+        return {
+            "source": self.source,
+            "thresholds": limits,
+            "false_calls": self.false_calls,
+            "misses": self.misses,
+            "simulated_misses": self.simulated_misses,
+            "rates_source": self.rates_source,
+            "lab_rates": self.lab_rates,
+            "least_cells": LEAST_CELLS,
+            "least_places": self.least_places,
+            "defects": {cause: defect._asdict() for cause, defect in self.defects.items()},
+        }
+
+    @classmethod
+    def described(cls, data: Mapping[str, Any]) -> Self:
+        """The rules that `describe` gave as plain data."""
+        thresholds = {
+            name: {grade: Limit(**at) for grade, at in row.items()} for name, row in data["thresholds"].items()
+        }
+        defects = {cause: Defect(**defect) for cause, defect in data.get("defects", {}).items()}  # none in format 1
+        return cls(
+            thresholds,
+            data["false_calls"],
+            data["source"],
+            data.get("misses", {}),
+            data.get("least_places", {}),
+            defects,
+            data.get("simulated_misses", ()),
+            data.get("rates_source", ""),
+            data.get("lab_rates", {}),
+        )
+
+# %% ../../nbs/4_results/02_grading.ipynb #cell-11
+class Rules(_RuleData):
+    """All that turns counts into grades."""
 
     def reached(self, name: str, percent: float) -> str:
         """The highest grade whose threshold a percentage meets."""
@@ -125,49 +164,14 @@ class Rules:
         believed = 0 if self.doubtful(name, hits, cells) else 100 * hits / cells - self.false_calls.get(name, 0)
         return found < _LEAST_FOUND or self.reached(name, believed / found) != "0"
 
-    def describe(self) -> dict[str, Any]:
-        """The rules as plain data."""
-        limits = {name: {grade: at._asdict() for grade, at in row.items()} for name, row in self.thresholds.items()}
-        return {
-            "source": self.source,
-            "thresholds": limits,
-            "false_calls": self.false_calls,
-            "misses": self.misses,
-            "simulated_misses": self.simulated_misses,
-            "rates_source": self.rates_source,
-            "lab_rates": self.lab_rates,
-            "least_cells": LEAST_CELLS,
-            "least_places": self.least_places,
-            "defects": {cause: defect._asdict() for cause, defect in self.defects.items()},
-        }
-
-    @classmethod
-    def described(cls, data: Mapping[str, Any]) -> "Rules":
-        """The rules that `describe` gave as plain data."""
-        thresholds = {
-            name: {grade: Limit(**at) for grade, at in row.items()} for name, row in data["thresholds"].items()
-        }
-        defects = {cause: Defect(**defect) for cause, defect in data.get("defects", {}).items()}  # none in format 1
-        return cls(
-            thresholds,
-            data["false_calls"],
-            data["source"],
-            data.get("misses", {}),
-            data.get("least_places", {}),
-            defects,
-            data.get("simulated_misses", ()),
-            data.get("rates_source", ""),
-            data.get("lab_rates", {}),
-        )
-
-# %% ../../nbs/4_results/02_grading.ipynb #cell-11
+# %% ../../nbs/4_results/02_grading.ipynb #cell-12
 def _rates(card: Mapping[str, Any], name: str) -> dict[str, float]:
     rates = card.get(name, {})
     if not isinstance(rates, dict) or not all(isinstance(x, int | float) and 0 <= x <= 100 for x in rates.values()):
         raise InputError(f'The "{name}" of the model\'s card.json must give classes a percentage from 0 to 100.')
     return rates
 
-# %% ../../nbs/4_results/02_grading.ipynb #cell-12
+# %% ../../nbs/4_results/02_grading.ipynb #cell-13
 def load_rules(card: Mapping[str, Any], known: Collection[str], thresholds: str | Path | None = None) -> Rules:
     """The rules for a classifier's `card`: with the ICSH's thresholds, or a lab's sheet of `known` classes."""
     false_calls, misses = _rates(card, "false_calls"), _rates(card, "misses")
