@@ -118,6 +118,7 @@ def lab(tmp_path_factory):
 def test_the_command_writes_the_page_its_tables_and_its_figures(lab, tmp_path):
     run = rbc("compare", lab / "out", "--by", "Note", "--patient", "who", "--out", tmp_path)
     assert run.exit_code == 0 and "also differ in photo quality: the blur" in run.output and "too few" in run.output
+    assert "8 patients with 8 samples" in run.output
     table, samples = pd.read_csv(tmp_path / "comparison.csv", index_col=0), pd.read_csv(lab / "out/samples.csv")
     soft, sharp = samples.pct_sickle[1:8:2], samples.pct_sickle[:8:2]
     assert table.loc["sickle", ["first", "second", "n_second"]].tolist() == [f"'{HOSTILE}", "sharp", 4]

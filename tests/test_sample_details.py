@@ -42,7 +42,8 @@ def holding(folder, text):
 
 def test_details_reach_samples_csv_and_outlast_corrections(lab, caplog):
     cell = rerun(lab, SHEET).cells.query("status == 'counted'").iloc[0]
-    assert "field differs" in caplog.text and "sheet_Note" in caplog.text and "Zebedee" not in caplog.text
+    assert "field differs within a sample (row 3)" in caplog.text
+    assert "sheet_Note" in caplog.text and "Zebedee" not in caplog.text
     (lab / "out/corrections.csv").write_text(f"image,x,y,morphology\n{cell.image},{cell.x},{cell.y},teardrop\n")
     (lab / "sheet.csv").unlink()
     samples, written = open_analysis(lab / "out").samples, read(lab / "out/samples.csv")

@@ -59,7 +59,7 @@ def _write(report: Report, design: Design, classes: Sequence[str], folder: Path)
         raise InputError("No sample was assessed for any of these classes. The note in samples.csv says why.")
     warnings = [*on_power(table), *confounders(conditions(report.images, report.samples), design)]
     found, left_out = list(findings(table, design)), gaps["sample"].nunique()
-    opening = f"By {design.by}, {who(design)}."
+    opening = f"By {design.by}, {who(design, gaps)}."
     opening += f" Left out of some or all comparisons: {count_of(left_out, 'sample')}." * bool(left_out)
     figures = {
         "patients": patient_figure(assessed, design),

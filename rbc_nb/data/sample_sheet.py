@@ -63,11 +63,12 @@ def _pictures_meant(rows: pd.DataFrame, title: str, pictures: Mapping[str, Pictu
     return meant
 
 # %% ../../nbs/0_data/22_sample_sheet.ipynb #cell-11
-_MICROMETRES = re.compile(r"(\d*[.,]?\d+(?:e-?\d)?)\s*(?:[uµμ]m)?", re.IGNORECASE)
+_MICROMETRES = re.compile(r"(\d*[.,]?\d+(?:e[+-]?\d\d?)?)\s*(?:[uµμ]m)?", re.IGNORECASE)
 
 
 def _pixel_sizes(rows: pd.DataFrame, column: str, title: str, otherwise: float | None) -> dict[str, float]:
     """The pixel size of each picture for which a `column` has one. The rows hold the pictures' own names."""
+    rows = rows.replace({column: dict.fromkeys(["NA", "N/A", "n/a", "NaN", "nan"], "")})  # as R and others write it
     sizes, scaled = dict[str, float](), set(rows["sample"][rows[column] != ""])
     for row, image, sample, text in rows[[*_NEEDED, column]].itertuples():
         where = f"{title}, row {row}"
@@ -81,19 +82,20 @@ def _pixel_sizes(rows: pd.DataFrame, column: str, title: str, otherwise: float |
     return sizes
 
 # %% ../../nbs/0_data/22_sample_sheet.ipynb #cell-14
-def _detail(rows: pd.DataFrame, column: str, title: str) -> dict[str, str] | None:
-    """Each sample's value in a `column`, or None if the column describes pictures."""
-    filled, conflicts = defaultdict(list), dict[str, str]()
+def _detail(rows: pd.DataFrame, column: str, title: str) -> dict[str, str] | int:
+    """Each sample's value in a `column`, or else the first row that differs if the column describes pictures."""
+    filled, conflicts = defaultdict(list), dict[str, tuple[int, int]]()
     for row, sample, value in rows.loc[rows[column] != "", ["sample", column]].itertuples():
         filled[sample].append((row, from_text(value)))
         (first_row, first), (_, this) = filled[sample][0], filled[sample][-1]
         if spelling_key(this) != spelling_key(first):
-            conflicts.setdefault(sample, f"row {row}: its {column} is not that of row {first_row}")
-    if len(conflicts) > sum(len(values) > 1 for values in filled.values()) - len(conflicts):
-        return None
+            conflicts.setdefault(sample, (row, first_row))
     if conflicts:
+        row, first_row = next(iter(conflicts.values()))
+        if len(conflicts) > sum(len(values) > 1 for values in filled.values()) - len(conflicts):
+            return row
         raise InputError(
-            f"{title}, {next(iter(conflicts.values()))}, which is of the same sample. "
+            f"{title}, row {row}: its {column} is not that of row {first_row}, which is of the same sample. "
             "Make them agree, or leave one of them empty."
         )
     return {sample: values[0][1] for sample, values in filled.items()}
@@ -105,7 +107,7 @@ class SampleSheet(NamedTuple):
     sample_of: dict[str, str]  # for each picture that it lists
     pixel_sizes: dict[str, float]  # likewise, where it gives one
     details: dict[str, dict[str, str]]  # for each sample, its text in each of the other columns
-    per_picture: list[str]  # the columns that were left out
+    per_picture: dict[str, int]  # the columns that were left out, each with a row in which it differs
 
 
 def read_sample_sheet(
@@ -128,10 +130,10 @@ def read_sample_sheet(
     rows["image"] = _pictures_meant(rows, title, pictures)
     scale = next((name for name in rows if class_key(name) == "pixel_size"), None)
     columns = {name: _detail(rows, name, title) for name in rows if name not in (*_NEEDED, scale)}
-    kept = {name: values for name, values in columns.items() if values is not None}
+    kept = {name: values for name, values in columns.items() if isinstance(values, dict)}
     return SampleSheet(
         dict(zip(rows["image"], rows["sample"], strict=True)),
         _pixel_sizes(rows, scale, title, pixel_size) if scale else {},
         {sample: {name: values.get(sample, "") for name, values in kept.items()} for sample in rows["sample"].unique()},
-        [name for name in columns if name not in kept],
+        {name: row for name, row in columns.items() if not isinstance(row, dict)},
     )

@@ -55,8 +55,7 @@ def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
     called = all_labels(list(shares), design)
     shares = shares.loc[:, shares.any() | (not shares.any(axis=None))]
     ticks, titles = list(called["group"].values()), [called["class"][name] for name in shares]
-    columns = 4 if len(ticks) <= 3 else 3
-    room = 84 // columns // max(1, len(ticks))  # for a tick's label, in letters
+    room = 21 // max(1, len(ticks))  # for a tick's label, in letters
     wrapped = [fill(tick, room, break_long_words=False) for tick in ticks]
     slanted = any(len(line) > room for tick in wrapped for line in tick.splitlines())
     extra = max((0.045 * len(tick) if slanted else 0.12 * tick.count("\n") for tick in wrapped), default=0)
@@ -64,9 +63,8 @@ def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
         titles,
         xlabel=called["column"][design.by],
         ylabel="% of red cells",
-        columns=columns,
         below=0.22 + extra,
-        height=1.05,
+        height=0.9 if slanted else 1.05,
     )
     points = group_points(shares, design).unstack("group") if ticks else None
     for name, panel in zip(shares, panels, strict=True):
@@ -77,8 +75,8 @@ def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
             _draw_groups(panel, points[name][design.groups])
             slant: dict = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
             panel.set_xticks(range(len(ticks)), ticks if slanted else wrapped, **slant)
-        top = max(0.1, shares[name][design.values.index].max())
-        panel.set_ylim(-0.05 * top, 1.05 * top)
+        if not shares[name].any():
+            panel.set_ylim(-0.05, 1)
     return figure
 
 # %% ../../nbs/4a_evidence/14_comparison_figures.ipynb #cell-11
@@ -94,6 +92,8 @@ def effect_figure(table: pd.DataFrame, design: Design) -> Figure:
     for at, part in enumerate(parts):
         x, y = 1.35 + step * (at % 3), high - (tall + 0.7) * (at // 3) - 0.4 - tall
         panel, places = figure.add_axes((x / wide, y / high, (step - 0.25) / wide, tall / high)), np.arange(len(part))
+        panel.sharex(figure.axes[0])
+        panel.locator_params(axis="x", nbins=4)
         panel.axvline(0, color="0.6", linewidth=0.6)
         panel.hlines(places, part[f"{name}_low"], part[f"{name}_high"], PALETTE[0], linewidth=1)
         panel.scatter(part[name], places, 14, np.where(part.p < ALPHA, PALETTE[0], "white"), ec=PALETTE[0], zorder=3)

@@ -12,16 +12,18 @@ import scipy
 from .. import __version__
 from ..data.inputs import count_of
 from .cautions import ALPHA
+from .contrasts import NO_PICTURES
 from .design import Design
 from .wording import in_words, p_value, with_interval
 from ..results.report import Report
 
 # %% ../../nbs/4a_evidence/15_comparison_text.ipynb #cell-5
-def who(design: Design) -> str:
-    """How many patients a `design` has, and in which groups."""
-    sizes = design.patients.groupby(design.values).nunique()
-    groups = f": {in_words(f'{sizes[group]:,} in {group}' for group in design.groups)}" if design.groups else ""
-    return f"{count_of(design.patients.nunique(), 'patient')} with {count_of(len(design.values), 'sample')}{groups}"
+def who(design: Design, gaps: pd.DataFrame) -> str:
+    """How many of a `design`'s patients have any cells, and in which groups. The `gaps` are as in left_out.csv."""
+    patients = design.patients.drop(gaps["sample"][gaps.cause == NO_PICTURES])
+    sizes = (f"{patients[design.values == group].nunique():,} in {group}" for group in design.groups)
+    groups = f": {in_words(sizes)}" if design.groups else ""
+    return f"{count_of(patients.nunique(), 'patient')} with {count_of(len(patients), 'sample')}{groups}"
 
 
 def findings(table: pd.DataFrame, design: Design) -> Iterator[str]:
@@ -63,7 +65,7 @@ def _on_counting(report: Report, design: Design) -> Iterator[str]:
 
 def _on_statistics(table: pd.DataFrame, design: Design, gaps: pd.DataFrame) -> Iterator[str]:
     averaged = "A patient's samples were averaged" + " within each group" * bool(design.groups)
-    yield f"The unit of analysis was the patient ({who(design)})."
+    yield f"The unit of analysis was the patient ({who(design, gaps)})."
     yield f"{averaged}." if design.knows_patients else "Each sample was taken to be from a different patient."
     yield "A class's share was its percentage of a sample's counted cells, however few those were."
     if left_out := gaps["sample"].nunique():

@@ -67,7 +67,7 @@ def evidence_folder(out: str | Path, command: str, run: Mapping[str, Any]) -> Pa
 
 # %% ../../nbs/4a_evidence/02_output.ipynb #cell-9
 def _image(png: bytes, inches: float, description: str) -> Markup:
-    Image.open(io.BytesIO(png)).convert("RGB").reduce(2).quantize().save(small := io.BytesIO(), "png")  # for a screen
+    Image.open(io.BytesIO(png)).convert("RGB").reduce(2).quantize(64).save(small := io.BytesIO(), "png")  # for a screen
     tag = Markup('<img alt="{}" width="{:.0f}" src="data:image/png;base64,{}">')
     return tag.format(description, 130 * inches, base64.b64encode(small.getvalue()).decode())
 
