@@ -88,13 +88,13 @@ def _read_sheet(
     samples: str | Path | pd.DataFrame | None, pictures: Mapping[str, Picture], settings: RunSettings
 ) -> SampleSheet:
     sheet = (
-        SampleSheet({}, {}, {}, []) if samples is None else read_sample_sheet(samples, pictures, settings.pixel_size)
+        SampleSheet({}, {}, {}, {}) if samples is None else read_sample_sheet(samples, pictures, settings.pixel_size)
     )
     scales = {scale for name in pictures if (scale := sheet.pixel_sizes.get(name, settings.pixel_size))}
     if settings.crops and scales and max(scales) > _MOST_CROP_ZOOM * min(scales):
         raise InputError("The crops of one call share a scale. Analyse those of each pixel_size separately.")
-    for column in sheet.per_picture:
-        _log.warning("The sheet's column %s differs between a sample's pictures, so samples.csv omits it.", column)
+    for column, row in sheet.per_picture.items():
+        _log.warning("The sheet's column %s differs within a sample (row %s), so samples.csv omits it.", column, row)
     return sheet
 
 

@@ -55,7 +55,7 @@ def patient_figure(shares: pd.DataFrame, design: Design) -> Figure:
     called = all_labels(list(shares), design)
     shares = shares.loc[:, shares.any() | (not shares.any(axis=None))]
     ticks, titles = list(called["group"].values()), [called["class"][name] for name in shares]
-    room = 21 // max(1, len(ticks))  # for a tick's label, in letters
+    room = 19 // max(1, len(ticks))  # for a tick's label, in letters
     wrapped = [fill(tick, room, break_long_words=False) for tick in ticks]
     slanted = any(len(line) > room for tick in wrapped for line in tick.splitlines())
     extra = max((0.045 * len(tick) if slanted else 0.12 * tick.count("\n") for tick in wrapped), default=0)
