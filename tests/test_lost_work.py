@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -265,6 +266,29 @@ def test_two_processes_correct_one_folder_at_once(out, cells):
     kernels = [subprocess.Popen([sys.executable, "-c", script, out, *points[start::2]]) for start in (0, 1)]
     assert [kernel.wait(120) for kernel in kernels] == [0, 0]
     assert pd.read_csv(out / "cells.csv").corrected.sum() == len(cells) and open_analysis(out).missing_corrections.empty
+
+
+def test_a_thread_that_waits_for_the_corrections_does_not_stop_the_one_that_has_them(out, monkeypatch):
+    waiting, had_its_turn = threading.Event(), threading.Event()
+
+    @contextmanager
+    def locked(*arguments):
+        waiting.set()
+        with folders.locked(*arguments):
+            had_its_turn.set()
+            yield
+
+    def read():
+        with open_store(out) as other:
+            assert not other.missing
+
+    with open_store(out, editing=True) as stored:
+        assert not stored.sheet.rows
+        monkeypatch.setattr("rbc_nb.results.stored_cells.locked", locked)
+        (thread := threading.Thread(target=read)).start()
+        assert waiting.wait(60) and not stored.missing
+    thread.join()
+    assert had_its_turn.is_set()
 
 
 def test_results_can_be_read_and_corrected_during_a_run(analysed, smears, out, cells, tmp_path, monkeypatch, caplog):

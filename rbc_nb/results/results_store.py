@@ -115,12 +115,14 @@ class ResultsStore(EditableCells):
         samples, rules = self.grade(images), Rules.described(run["grading"])
         return Report(run, images, samples, sample_details(self.listing, samples["sample"]), rules, self.recall)
 
-    def write(self) -> Report:
-        """Make the masks, the tables and the report follow the corrections, as those are once the folder is free."""
+    def write(self, reading: Mapping[str, Any] | None = None) -> Report:
+        """Make the masks, the tables and the report follow the corrections, of which a `reading` may still hold."""
         with take_folder(self.folder, SUMMARIES) as folder, open_database(self.folder / DATABASE, write=True) as data:
             run = read_run(self.folder, self.run["fingerprint"])
             listing = read_listing(self.folder, run["listing"])
-            return publish(replace(self, database=data, run=run, listing=listing), folder)
+            stored = replace(self, database=data, run=run, listing=listing)  # as it is now that the folder is free
+            stored.reuse(reading)
+            return publish(stored, folder)
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-10
 def stage_mask(

@@ -14,9 +14,9 @@ import numpy as np
 
 from ..classes import NOT_A_CELL
 from ..errors import InputError
+from .apply_corrections import Matched
 from .drawing import NOT_COUNTED, UNCOUNTED, data_url, marks
 from .galleries import Galleries, cut_tiles
-from .history import corrections_checksum
 from .results_store import ResultsStore, open_store
 from .running_totals import RunningTotals, shown_findings
 from .updater import Updater, give_way
@@ -28,12 +28,14 @@ class FollowedFolder:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self.fingerprint, self.updater = folder, fingerprint, Updater(folder, fingerprint)
         with open_store(folder, fingerprint) as stored:
-            self.galleries, self._located = Galleries(stored), stored.located
+            self.galleries = Galleries(stored)
             self._follow(stored)
 
     def _follow(self, stored: ResultsStore) -> None:
-        self._read = {name: getattr(stored, name) for name in (*stored.CACHED, "known")}
-        self.corrections = stored.corrections
+        if self.updater.reading and stored.corrections is self.corrections:
+            return
+        self.updater.reading = stored.reading()
+        self.corrections: Matched = stored.corrections
         self.vanished = [f"{row.image} at {row.x}, {row.y}: {row.morphology}" for row in stored.missing_rows()]
         self.galleries.follow(self.corrections)
 
@@ -43,14 +45,10 @@ class FollowedFolder:
         give_way()
         try:
             with open_store(self.folder, self.fingerprint, editing=editing) as stored:
-                stored.located = self._located
-                if corrections_checksum(self.folder) == self._read["sheet"].checksum:
-                    vars(stored).update(self._read)  # nothing has changed, so nothing is read again
-                else:
-                    self._follow(stored)
+                stored.reuse(self.updater.reading)
+                self._follow(stored)
                 yield stored
-                if stored.corrections is not self.corrections:
-                    self._follow(stored)
+                self._follow(stored)
         finally:
             self.updater.start()
 

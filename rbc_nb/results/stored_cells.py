@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Point', 'TAKEN_BACK', 'CellKey', 'Verdict', 'replaced', 'FoundCells', 'CorrectedCells', 'Missing', 'WatchedCells',
-           'EditableCells']
+           'ReusableCells', 'EditableCells']
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-2
 import json
@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..classes import NOT_A_CELL
 from ..data.sheets import name_hash
@@ -50,6 +49,19 @@ from .schema import join_columns, unpack
 from .sizes import with_sizes
 
 # %% ../../nbs/4_results/17_stored_cells.ipynb #cell-5
+_Value = TypeVar("_Value")
+
+
+class _cached(Generic[_Value]):
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-7
 Point = tuple[str, int, int]  # a picture's name, x and y
 _PICTURE_GONE = "the picture is no longer in the input"
 
@@ -58,7 +70,7 @@ def replaced(folder: Path) -> InputError:
     """The error for results in a `folder` that another run has since replaced."""
     return InputError(f"{folder} no longer holds these results. Open it anew, or give each analysis its own folder.")
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-6
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-8
 @dataclass(eq=False)
 class FoundCells:
     """The pictures of a run, as the model left them."""
@@ -114,13 +126,13 @@ class FoundCells:
             self.located.update({(image, *place): cell for place, cell in self._cells_at(image, places).items()})
         return self.located
 
-    @cached_property
+    @_cached
     def known(self) -> Known:
         """What corrections may name."""
         paths = {name: listed.path for name, listed in self.listing.items()}
         return known_names(self.home, paths, self.run["classes"], self.run["settings"]["crops"])
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-9
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-11
 _NOT_HERE = (ON_ANOTHER_PICTURE, _PICTURE_GONE)
 
 
@@ -139,7 +151,7 @@ def _salvaged(rows: Sequence[Correction], run: Mapping[str, Any]) -> list[Histor
     points = {(row["image"], row["x"], row["y"]) for row in unused if row["reason"] in _NOT_HERE}
     return [entry_of(row, "unknown") for row in rows if (row.image, row.x, row.y) in points]
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-10
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-12
 class CorrectedCells(FoundCells):
     """The pictures of a run, with their corrections as those were when first asked for."""
 
@@ -158,14 +170,14 @@ class CorrectedCells(FoundCells):
             write_history(history, self.home)
         return _Sheet(content, dict(zip(rows, own, strict=True)), history, corrections_checksum(self.home, content))
 
-    @cached_property
+    @_cached
     def sheet(self) -> _Sheet:
         """The bytes of corrections.csv, its rows with their entries, the history, and the checksum of it all."""
         with suppress(Unwritable), locked(self.home, "corrections"):
             return self._read_sheet(record=True)
         return self._read_sheet(record=False)
 
-    @cached_property
+    @_cached
     def corrections(self) -> Matched:
         """The corrections, matched to the cells."""
         located = self.locate((row.image, row.x, row.y) for row in self.sheet.rows)
@@ -187,7 +199,7 @@ class CorrectedCells(FoundCells):
         cells = part == "cells" and self.corrections.applied.get(image)
         return apply_corrections(self.found(image, part), cells) if cells else self.found(image, part)
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-13
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-15
 TAKEN_BACK = "taken back"
 CellKey = tuple[str, int]  # a picture's name, and a cell's number in it
 
@@ -216,7 +228,7 @@ class WatchedCells(CorrectedCells):
             if entry.state != DELETED and (entry.image, entry.picture) in names
         ]
 
-    @cached_property
+    @_cached
     def missing(self) -> dict[CellKey, HistoryEntry]:
         """The entries that can be restored, by their cells."""
         entries, rows = self._watched(), self.corrections.rows
@@ -234,7 +246,34 @@ class WatchedCells(CorrectedCells):
             Missing(image, lost.x, lost.y, lost.morphology or TAKEN_BACK) for (image, _), lost in self.missing.items()
         ]
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-16
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-18
+_OF_THE_SHEET = ("sheet", "text", "corrections", "missing")
+
+
+class ReusableCells(WatchedCells):
+    """The pictures of a run, whose corrections need not be read again."""
+
+    @_cached
+    def text(self) -> SheetText:
+        """The text of corrections.csv."""
+        return split_rows(self.sheet.content)
+
+    def reading(self) -> dict[str, Any]:
+        """All that is known of the corrections."""
+        return {name: getattr(self, name) for name in (*_OF_THE_SHEET, "known", "located")}
+
+    def reuse(self, reading: Mapping[str, Any] | None) -> None:
+        """Take over a `reading` of the same results, if the corrections have not changed since."""
+        if reading:
+            self.located = reading["located"]
+            if corrections_checksum(self.home, read_content(self.folder / CORRECTIONS)) == reading["sheet"].checksum:
+                vars(self).update(reading)
+
+    def _forget_sheet(self) -> None:
+        for name in _OF_THE_SHEET:
+            vars(self).pop(name, None)
+
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-21
 Verdict = tuple[int, int, str]  # a point in a cell, and its class or "" for the model's
 
 
@@ -254,20 +293,9 @@ def _moved_up(rows: dict[Correction, HistoryEntry], gone: Sequence[int]) -> dict
     ordered = sorted(rows.items())
     return {Correction(row.row - bisect(gone, row.row), *row[1:]) if gone else row: entry for row, entry in ordered}
 
-# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-17
-class EditableCells(WatchedCells):
+# %% ../../nbs/4_results/17_stored_cells.ipynb #cell-22
+class EditableCells(ReusableCells):
     """The pictures of a run, whose corrections can be changed."""
-
-    CACHED = ("sheet", "text", "corrections", "missing")  # all that is kept of corrections.csv
-
-    @cached_property
-    def text(self) -> SheetText:
-        """The text of corrections.csv."""
-        return split_rows(self.sheet.content)
-
-    def _forget_sheet(self) -> None:
-        for name in self.CACHED:
-            vars(self).pop(name, None)
 
     def _read_back(self, added: Sequence[NewRow]) -> list[Correction]:
         """Some rows as they will be read at the end of the file."""

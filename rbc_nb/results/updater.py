@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from .history import corrections_checksum
@@ -45,6 +46,7 @@ class Updater:
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self.fingerprint, self.failure = folder, fingerprint, ""
+        self.reading: dict[str, Any] | None = None  # the latest of the corrections, to save reading them again
         self._thread, self._job = ThreadPoolExecutor(1), Future[None]()
 
     def is_behind(self) -> bool:
@@ -65,7 +67,7 @@ class Updater:
         with open_store(self.folder, self.fingerprint) as stored:
             stored.between_reads = _stop_if_asked
             if is_behind(self.folder, stored.run):
-                stored.write()
+                stored.write(self.reading)
 
     def _update(self) -> None:
         try:
