@@ -167,9 +167,10 @@ def test_a_labs_own_class_names_are_shown_as_they_are_meant(browser, tmp_path):
     session.updater.wait()
 
 
-def test_a_class_cannot_take_the_column_of_an_interval(tmp_path):
-    with pytest.raises(InputError, match="Rename the class sickle_low"):
-        analyze(np.zeros((64, 64, 3), np.uint8), model=with_classes(tmp_path / "model", {"target": "sickle_low"}))
+@pytest.mark.parametrize(("name", "advice"), [("sickle_low", "Rename the class sickle_low"), ("Sickle", "Merge them")])
+def test_a_class_that_would_spoil_anothers_findings_is_refused(name, advice, tmp_path):
+    with pytest.raises(InputError, match=advice):
+        analyze(np.zeros((64, 64, 3), np.uint8), model=with_classes(tmp_path / "model", {"target": name}))
 
 
 def test_a_correction_rewrites_only_its_own_page(result, tmp_path):

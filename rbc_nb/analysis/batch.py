@@ -27,7 +27,7 @@ from .provenance import digest, provenance, rerun_key
 from .result import Analysis
 from .sample_names import ReadPicture, name_sample
 from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
-from ..classes import MORPHOLOGIES, TRAITS
+from ..classes import MORPHOLOGIES, TRAITS, class_key
 from ..data.inputs import Picture, Source, checksum, gather, group
 from ..data.sample_sheet import SampleSheet, read_sample_sheet
 from ..errors import InputError
@@ -78,7 +78,10 @@ _MOST_CROP_ZOOM = 1.05
 
 
 def _check_classes(classes: Sequence[str]) -> None:
-    """Refuse a class whose share would take the column of another's interval."""
+    """Refuse classes whose findings would be wrong: two spellings of a built-in one, or one named like an interval."""
+    for built_in in MORPHOLOGIES:
+        if len(twins := [name for name in classes if class_key(name) == built_in]) > 1:
+            raise InputError(f"The model's classes {' and '.join(twins)} are one class. Merge them, and retrain.")
     for name, end in product([*classes, *TRAITS], ("_low", "_high")):
         if name + end in classes:
             raise InputError(f"pct_{name}{end} is an end of an interval. Rename the class {name}{end}, and retrain.")

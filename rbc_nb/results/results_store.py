@@ -30,7 +30,7 @@ from .migration import upgraded
 from .records import RUN, Listed, finished_run, read_listing, remove_other_listings, write_listing
 from .report import Report, overview, stage_sample_pages
 from .samples import sample_table
-from .schema import COLUMNS, MEASURED, RunSettings, in_batches, join_columns, names_dtype
+from .schema import COLUMNS, MEASURED, RunSettings, join_columns, names_dtype, table_batches
 from .stored_cells import EditableCells, replaced
 from .tables import image_table
 
@@ -55,7 +55,7 @@ def is_behind(folder: Path, run: Mapping[str, Any]) -> bool:
 
 # %% ../../nbs/4_results/07_results_store.ipynb #cell-7
 def _cell_frame(images: Sequence[str], lengths: Sequence[int], cells: np.ndarray) -> pd.DataFrame:
-    """The rows of cells.csv for one of the `in_batches`."""
+    """The rows of cells.csv for one of the `table_batches`."""
     columns = {name: cells[name].astype(int) if cells.dtype[name].kind == "i" else cells[name] for name in COLUMNS}
     frame = pd.DataFrame({"image": np.repeat(np.array(images, object), lengths), **columns})
     return frame[cells["status"] != NOT_A_CELL]
@@ -72,7 +72,7 @@ class ResultsStore(EditableCells):
         """Yield the rows of cells.csv for some pictures, a batch at a time. There is at least one batch."""
         read = self.recall if corrected else self.found
         yield _cell_frame([], [], join_columns(np.empty(0, MEASURED), np.empty(0, names_dtype(self.run["classes"]))))
-        for batch in in_batches((image, read(image, "cells")) for image in images if not self.listing[image].error):
+        for batch in table_batches((image, read(image, "cells")) for image in images if not self.listing[image].error):
             yield _cell_frame(*batch)
 
     def cells(

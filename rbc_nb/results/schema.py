@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['NORMAL_UM', 'COLUMNS', 'MEASURED', 'DECIMALS', 'names_dtype', 'typed_table', 'join_columns', 'pack', 'unpack',
-           'in_batches', 'RunSettings', 'Findings']
+           'table_batches', 'RunSettings', 'Findings']
 
 # %% ../../nbs/4_results/11_schema.ipynb #cell-2
 import json
@@ -82,7 +82,7 @@ def unpack(content: bytes) -> np.ndarray:
 _BATCH_ROWS = 1000
 
 
-def in_batches(tables: Iterable[tuple[Any, np.ndarray]]) -> Iterator[tuple[Sequence[Any], list[int], np.ndarray]]:
+def table_batches(tables: Iterable[tuple[Any, np.ndarray]]) -> Iterator[tuple[Sequence[Any], list[int], np.ndarray]]:
     """Join labelled tables of one type. Yield each batch's labels, the lengths of its tables, and all their rows."""
     labels, lengths, rows = [], [], bytearray()
     for label, table in tables:
