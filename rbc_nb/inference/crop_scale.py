@@ -13,23 +13,28 @@ import numpy as np
 from ..classes import MORPHOLOGIES
 from ..imaging.preprocess import to_grey
 from ..imaging.regions import equivalent_diameter
+from .context import density_and_pallor
 from .crop_outline import lone_cell
-from .reading import read_crops
+from .decision import decides_by_sample
+from .reading import crop_views, read_crops
 from ..models.store import Model
 
 # %% ../../nbs/3_inference/09_crop_scale.ipynb #cell-4
 SCALE_ROUNDS, _SCALE_SAMPLE, _FEWEST_MEASURED = 4, 128, 8
-
-
 _NARROWEST = 6  # pixels; on a smaller scale, a large crop would be enlarged beyond memory
-
-
 _FULL_SIZED = ("normal", "target", "stomatocyte", "ovalocyte", "echinocyte")
+_SOLID, _SPHEROCYTE_WIDTH = 0.17, 0.82  # a pallor; in normal cells
 
 
 def _width(grey: np.ndarray) -> float:
     cell = lone_cell(grey)
     return equivalent_diameter(cell.mask.sum()) if cell else math.nan
+
+
+def _all_solid(crops: Sequence[np.ndarray], names: np.ndarray, diameter: float) -> bool:
+    """Whether nearly all of some crops hold round cells without a pallor."""
+    pallor = density_and_pallor(crop_views(crops, diameter))[1]
+    return bool(np.mean(np.isin(names, ("normal", "spherocyte")) & (pallor < _SOLID)) > 0.8)
 
 
 def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:
@@ -40,7 +45,7 @@ def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:
     greys = [to_grey(crop) for crop in sample]
     sample = sample if model.mix else greys  # which spares converting them in every round
     network = replace(model, head=None).without_second_look()
-    diameter = np.median([np.sqrt(crop.shape[0] * crop.shape[1]) for crop in sample]) / 2
+    diameter = guess = np.median([np.sqrt(crop.shape[0] * crop.shape[1]) for crop in sample]) / 2
     for _ in range(SCALE_ROUNDS):
         diameter = max(diameter, _NARROWEST)
         diameter *= np.median(read_crops(sample, diameter, network).zoom) ** 2  # it tells half the error
@@ -52,4 +57,7 @@ def crop_diameter(crops: Sequence[np.ndarray], model: Model) -> float:
         if len(usual) < max(_FEWEST_MEASURED, len(sample) / 5, 2 * np.sum(names == "spherocyte")):
             break
         diameter = np.median(usual)
+    else:
+        if decides_by_sample(model.card) and _all_solid(sample, names, diameter):  # format 1 keeps its scale
+            diameter = min(diameter, diameter / _SPHEROCYTE_WIDTH, key=lambda width: abs(np.log(width / guess)))
     return float(diameter)
