@@ -2,16 +2,17 @@
 
 # %% auto #0
 __all__ = ['SHAPES', 'SHAPE_OF', 'MORPHOLOGIES', 'NOT_A_CELL', 'SIZES', 'TRAITS', 'check_morphologies', 'class_key',
-           'match_class']
+           'match_class', 'check_class_names']
 
 # %% ../nbs/classes.ipynb #cell-2
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import product
 
 from .errors import InputError
 
-# %% ../nbs/classes.ipynb #cell-3
+# %% ../nbs/classes.ipynb #cell-4
 SHAPES = ("circular", "elongated", "other")  # in the order of the classifier's answers
 SHAPE_OF = {
     "normal": "circular",
@@ -37,12 +38,12 @@ def check_morphologies(names: Iterable[str]) -> None:
     if unknown := sorted({str(name) for name in names} - set(MORPHOLOGIES)):
         raise InputError(f"Unknown morphology: {', '.join(unknown)}. Choose from {', '.join(MORPHOLOGIES)}.")
 
-# %% ../nbs/classes.ipynb #cell-4
+# %% ../nbs/classes.ipynb #cell-5
 NOT_A_CELL = "not_a_cell"
 SIZES = ("microcyte", "macrocyte")
 TRAITS = (*SIZES, "hypochromic", "shape_circular", "shape_elongated", "shape_other")
 
-# %% ../nbs/classes.ipynb #cell-7
+# %% ../nbs/classes.ipynb #cell-8
 def class_key(name: str) -> str:
     """What all spellings of a class have in common."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
@@ -53,3 +54,15 @@ def match_class(written: str, classes: Iterable[str]) -> str | None:
     key = class_key(written)
     alike = [name for name in classes if class_key(name) == key]
     return written if written in alike else next(iter(alike), None)
+
+# %% ../nbs/classes.ipynb #cell-11
+def check_class_names(classes: Collection[str]) -> None:
+    """Raise `InputError` if some `classes` hold two spellings of a built-in one, or one named like an interval."""
+    for built_in in MORPHOLOGIES:
+        if len(twins := [name for name in classes if class_key(name) == built_in]) > 1:
+            raise InputError(f"The classes {' and '.join(twins)} are one class. Merge them, and train again.")
+    for name, end in product([*classes, *TRAITS], ("_low", "_high")):
+        if name + end in classes:
+            raise InputError(
+                f"pct_{name}{end} is an end of an interval. Rename the class {name}{end}, and train again."
+            )

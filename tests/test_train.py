@@ -339,6 +339,33 @@ def test_even_bad_corrections_neither_erase_other_classes_nor_invent_dangerous_o
         assert false_after <= false_before + (name == said)
 
 
+def test_training_says_when_corrections_have_vanished(crops, tmp_path, caplog):
+    result = analyze(crops, tmp_path / "results", crops=True, quiet=True)
+    (sheet := result.folder / "corrections.csv").write_text("image,x,y,morphology\n007/0.png,28,28,target\n")
+    assert result.cells.corrected.sum() == 1
+    sheet.write_text("image,x,y,morphology\n")
+    with pytest.raises(InputError, match="nothing to learn"):
+        train(result.folder, tmp_path / "model")
+    assert "Missing from corrections.csv: 1 correction " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"), [(["sickle", "sickle_low"], "end of an interval"), (["sickle", " Sickle"], "are one class")]
+)
+def test_class_folders_that_the_analyser_would_refuse_are_not_trained_on(tmp_path, names, reason):
+    write_crops(tmp_path / "crops", dict.fromkeys(names, "sickle"), 2)
+    with pytest.raises(InputError, match=reason):
+        train(tmp_path / "crops", tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
+def test_such_classes_in_a_sheet_are_refused_before_a_picture_is_read(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"not a picture")
+    (tmp_path / "points.csv").write_text("image,x,y,morphology\na.png,1,1,normal\na.png,9,9,microcyte_high\n")
+    with pytest.raises(InputError, match="Rename the class microcyte_high"):
+        train(tmp_path / "points.csv", tmp_path / "model")
+
+
 def test_corrections_of_crops_leave_the_other_crops_alone(crops, tmp_path):
     before = analyze(crops, tmp_path / "results", crops=True, quiet=True).cells
     rows = [f"stekelcél/{number}.png,28,28,acanthocyte" for number in range(6)]

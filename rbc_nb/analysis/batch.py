@@ -11,12 +11,11 @@ import logging
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from .provenance import digest, provenance, rerun_key
 from .result import Analysis
 from .sample_names import ReadPicture, name_sample
 from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
-from ..classes import MORPHOLOGIES, TRAITS, class_key
+from ..classes import MORPHOLOGIES, TRAITS, check_class_names
 from ..data.inputs import Picture, Source, checksum, gather, group
 from ..data.sample_sheet import SampleSheet, read_sample_sheet
 from ..errors import InputError
@@ -75,16 +74,6 @@ def _with_keys(listing: Listing, method: str) -> Listing:
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-7
 _log = logging.getLogger(__name__)
 _MOST_CROP_ZOOM = 1.05
-
-
-def _check_classes(classes: Sequence[str]) -> None:
-    """Refuse classes whose findings would be wrong: two spellings of a built-in one, or one named like an interval."""
-    for built_in in MORPHOLOGIES:
-        if len(twins := [name for name in classes if class_key(name) == built_in]) > 1:
-            raise InputError(f"The model's classes {' and '.join(twins)} are one class. Merge them, and retrain.")
-    for name, end in product([*classes, *TRAITS], ("_low", "_high")):
-        if name + end in classes:
-            raise InputError(f"pct_{name}{end} is an end of an interval. Rename the class {name}{end}, and retrain.")
 
 
 def _read_sheet(
@@ -171,11 +160,35 @@ def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> 
             yield key, names
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-13
-def _check_corrections(path: Path, pictures: Mapping[str, Picture], classes: list[str], crops: bool) -> None:
-    known = known_names(path, {name: _path_of(picture) for name, picture in pictures.items()}, classes, crops)
-    read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
+def _check_options(jobs: int | None, one_sample: bool, has_sheet: bool) -> None:
+    if jobs is not None and jobs < 1:
+        raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
+    if one_sample and has_sheet:
+        raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
 
 
+def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
+    check_class_names(classes := model.card["classes"])
+    rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
+    return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)
+
+
+def _scratch_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="rbc-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _results_folder(out: str | Path | None, pictures: Mapping[str, Picture], classes: list[str], crops: bool) -> Path:
+    """Where the results go. Any earlier ones there are upgraded, and their corrections are checked."""
+    path = Path(_scratch_folder() if out is None else out).expanduser().absolute()
+    if path.is_dir():
+        upgrade(path)
+        known = known_names(path, {name: _path_of(picture) for name, picture in pictures.items()}, classes, crops)
+        read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
+    return path
+
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-16
 @contextmanager
 def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettings) -> Iterator[_Work]:
     masks = [mask_name(name) for name, listed in listing.items() if listed.key and not settings.crops]
@@ -203,22 +216,10 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
     return Analysis(path, report)
 
 
-def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
-    _check_classes(classes := model.card["classes"])
-    rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
-    return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)
-
-
-def _scratch_folder() -> str:
-    folder = tempfile.mkdtemp(prefix="rbc-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
 def _as_path(given: object) -> str | None:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else None
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-14
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-17
 def analyze(
     source: Source,
     out: str | Path | None = None,
@@ -273,19 +274,13 @@ def analyze(
     Analysis
         With the DataFrames `cells`, `images` and `samples`. A picture that fails is listed in `failed`.
     """
-    if jobs is not None and jobs < 1:
-        raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
-    if one_sample and samples is not None:
-        raise InputError("Give either a sheet of samples (--samples) or --one-sample, not both.")
+    _check_options(jobs, one_sample, has_sheet=samples is not None)
     pictures = gather(source)
     settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
     run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)
     sample_of, grouping = group(pictures, listed=sheet.sample_of, one_sample=one_sample, crops=crops)
     rules = _rules(load_model(model), thresholds, rates)
-    path = Path(_scratch_folder() if out is None else out).expanduser().absolute()
-    if path.is_dir():
-        upgrade(path)
-        _check_corrections(path, pictures, run["classes"], crops)
+    path = _results_folder(out, pictures, run["classes"], crops)
     if not quiet:
         print(grouping, flush=True)
 

@@ -5,7 +5,6 @@ __all__ = ['FORMATS', 'export']
 
 # %% ../../nbs/6_analysis/10_export.ipynb #cell-2
 import json
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import count
@@ -18,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from .. import __version__
-from .result import Analysis, as_analysis, on_missing
+from .result import Analysis, as_analysis, warn_of_missing
 from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
 from ..data.images import background_colour, rescale
@@ -206,8 +205,7 @@ def export(
     path = Path(out).expanduser().absolute()
     with as_analysis(results).stored() as stored:
         _check_place(path, stored, format, source)
-        if stored.missing:
-            logging.getLogger(__name__).warning(on_missing(len(stored.missing)))
+        warn_of_missing(stored)
         files = list(_PLANS[format](_Exported(stored, source)))
         upgrade(path)
         with take_folder(path, [file.name for file in files], group=format) as folder:

@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from .. import __version__
+from .result import warn_of_missing
 from ..data.files import write_csv, write_text, write_whole
 from ..data.inputs import Source, count_of, gather
 from ..data.splits import find_duplicates
@@ -35,7 +36,7 @@ from ..finetune.reviewed import corrected_pictures
 from ..inference.heads import EMBEDDING
 from ..inference.paper_models import PAPERS
 from ..models.store import MODEL_FORMAT, Head, Model, load_model, model_folder
-from ..results.results_store import read_run
+from ..results.results_store import open_store, read_run
 
 # %% ../../nbs/6_analysis/11_train.ipynb #cell-5
 def _notes(
@@ -135,6 +136,8 @@ def _find_labels(labels: Path, source: Source | None, out: Path, network: Model)
                 f"{results} was named by a model with classes of its own, which training on corrections would lose. "
                 f"Run `rbc export {results} crops --out crops`, and train on those."
             )
+        with open_store(results.absolute()) as stored:
+            warn_of_missing(stored)
         return _Labels(_CORRECTIONS, lambda _: corrected_pictures(results, source))
     if sheets := [labels] if labels.is_file() else point_sheets(labels):
         if len(sheets) > 1:

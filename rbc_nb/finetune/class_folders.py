@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..classes import check_class_names
 from ..data.cells import read_class_folders
 from ..data.images import read_image
 from ..errors import InputError
@@ -82,6 +83,7 @@ _SAMPLED = 50  # crops of each class
 def class_folder_pictures(folder: Path, network: Model) -> Iterator[LabelledPicture]:
     """Yield each crop in a `folder` of class folders, at the scale that the shipped `network` finds for them all."""
     table = read_class_folders(folder, size=8).table
+    check_class_names(sorted(set(table.label)))
     for _, names in table.groupby("label").image:
         _check_crop(max((folder / name for name in names), key=lambda path: path.stat().st_size))
     some = table.sample(frac=1, random_state=0).groupby("label").head(_SAMPLED).reset_index(drop=True)

@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.ndimage import map_coordinates
 
-from ..classes import NOT_A_CELL, class_key
+from ..classes import NOT_A_CELL, check_class_names, class_key
 from ..data.files import from_text
 from ..data.inputs import Picture, count_of, group, load
 from ..data.points import parse_points
@@ -158,6 +158,7 @@ def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.Data
     """
     if (labels := read_labels(sheet, pictures)).empty:
         raise InputError(f"{sheet} gives no cell a class, so there is nothing to learn from.")
+    check_class_names(sorted(set(labels.label)))
     located = [_locate(points, load(pictures[name]), sheet) for name, points in labels.groupby("image")]
     points, slips = (pd.concat(tables) for tables in zip(*located, strict=True))
     _check(points, slips, sheet)
