@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from rbc_nb.data.datasets import PROJECT
-from rbc_nb.study.scores import compare, macro_f1, share, sign_flip_test
+from rbc_nb.study.scores import paired_leads, macro_f1, share, sign_flip_test
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -44,7 +44,7 @@ def test_macro_f1_is_scikit_learns_and_repeating_a_cell_does_not_narrow_its_inte
 def test_models_tested_on_different_cells_are_not_paired():
     predictions = pd.DataFrame({"model": ["a", "b"], "split": 1, "image": ["x", "y"], "label": 1, "predicted": 1})
     with pytest.raises(ValueError, match="same cells"):
-        compare(predictions, "model", [("a", "b")])
+        paired_leads(predictions, "model", [("a", "b")])
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,13 @@ def _reading(path: Path) -> Iterator[bool]:
 
 
 def read_image(path: str | Path) -> np.ndarray:
-    """Read a picture as upright RGB bytes of shape (height, width, 3), or raise an `InputError` that names it."""
+    """Read a picture as upright RGB bytes of shape (height, width, 3), or raise an `InputError` that names it.
+
+    Parameters
+    ----------
+    path
+        A file in any of the formats that `analyze` reads. Its EXIF orientation is applied.
+    """
     with _reading(path := Path(path)) as is_tiff:
         samples, orientation = (_decode_tiff if is_tiff else _decode_with_pillow)(path)
     return _upright(to_rgb(samples), orientation)
@@ -238,7 +244,7 @@ def is_litter(name: str) -> bool:
 
 
 def find_pictures(folder: str | Path) -> list[Path]:
-    """Every picture in a folder, at any depth, sorted. Links to folders are followed."""
+    """Every picture in a `folder`, at any depth, sorted. Links to folders are followed."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot open the folder {error.filename}: {error.strerror}.")

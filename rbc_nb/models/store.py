@@ -160,7 +160,13 @@ def model_folder(name: str | Path) -> Path:
 
 
 def load_model(name: str | Path) -> Model:
-    """Load a shipped model by its name, "unet" or "cellnet", or any other from its folder."""
+    """Load a model, or raise an `InputError` that says what is wrong with its folder.
+
+    Parameters
+    ----------
+    name
+        A shipped model's name, "unet" or "cellnet", or the folder of any other.
+    """
     folder = model_folder(name)
     try:
         card = json.loads((folder / "card.json").read_bytes())

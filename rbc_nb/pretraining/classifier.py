@@ -19,7 +19,7 @@ from ..data.parts import FIELD_SETS
 from ..inference.views import VIEW_CELL_WIDTH
 from ..models.store import Model, load_model, save_model
 from . import cellnet
-from .error_rates import false_calls, misses
+from .error_rates import shipped_false_calls, shipped_misses
 from .examples import chula_examples, join, simulated_examples, with_true_stomatocytes
 from .found_cells import EXAMPLES_FROM, found_cells
 from .mimics import flattened_examples, mimic_examples
@@ -76,7 +76,10 @@ def calibrate_and_quantise(
         save_model(network, draft, _CARD)
         model = load_model(draft)
     named = named_fields(pd.concat(found.values(), ignore_index=True), model)
-    rates = {"false_calls": false_calls(named), "misses": misses(named, named_simulated(range(5050, 5100), model))}
+    rates = {
+        "false_calls": shipped_false_calls(named),
+        "misses": shipped_misses(named, named_simulated(range(5050, 5100), model)),
+    }
     return network, replace(model, card=model.card | rates | {"simulated_misses": ["acanthocyte", "other"]})
 
 

@@ -42,7 +42,7 @@ def _consensus(image: np.ndarray, diameter: float, teacher: Model) -> Maps:
 
 
 def model_labelled(image: np.ndarray, teacher: Model, *, diameter: float = 0, doubt: float = 0.1) -> Scene | None:
-    """A photo as a scene, or None without cells. Glass is only what has less than `doubt` of a chance to be a cell."""
+    """A photo as a scene, or None without cells. Glass is where the probability of a cell is below `doubt`."""
     diameter = diameter or find_diameter(to_grey(image), teacher)
     if not diameter:
         return None
@@ -97,7 +97,7 @@ def clear_boxes(scene: Scene, boxes: np.ndarray) -> None:
         inside = np.hypot((2 * x - left - right) / (right - left), (2 * y - top - bottom) / (bottom - top)) < 1
         scene.labels[(_share_within(scene.labels, inside) > 0.6) | (inside & (scene.labels == UNKNOWN))] = 0
 
-
+# %% ../../nbs/8_pretraining/08_model_labels.ipynb #cell-11
 def _around(box: np.ndarray, reach: float) -> tuple[slice, ...]:
     """Index the square that reaches so many cells from the middle of a box."""
     middle = (box[:2] + box[2:])[::-1] / 2
@@ -141,7 +141,7 @@ def mend_box(scene: Scene, box: np.ndarray, teacher: Model) -> None:
     else:
         labels[(region & (labels == 0)) | (_share_within(labels, region) > 0.5)] = UNKNOWN
 
-# %% ../../nbs/8_pretraining/08_model_labels.ipynb #cell-11
+# %% ../../nbs/8_pretraining/08_model_labels.ipynb #cell-14
 def _scenes(
     name: str, marks: pd.DataFrame, teacher: Model, *, diameter: float = 0, doubt: float = 0.1
 ) -> Iterator[tuple[Scene, pd.DataFrame]]:

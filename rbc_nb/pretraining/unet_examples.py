@@ -48,7 +48,7 @@ def _crop(scene: Scene, zoom: float, side: int, rng: Generator) -> Crop:
     grey, labels, cover = (np.ascontiguousarray(np.rot90(layer, turns)[::flip]) for layer in layers)
     return Crop(grey, labels, cover, scene.shared)
 
-
+# %% ../../nbs/8_pretraining/03_unet_examples.ipynb #cell-8
 def _rephotograph(grey: np.ndarray, rng: Generator) -> np.ndarray:
     shape, spread = grey.shape, float(grey.std())
     if rng.random() < 0.3:
@@ -85,7 +85,7 @@ def _add_eyepiece(grey: np.ndarray, rng: Generator) -> tuple[np.ndarray, np.ndar
     tube = float(grey.mean()) * 0.7 * rng.random() ** 2 * (1 + 0.15 * clouds(grey.shape, rng.uniform(15, 90), rng))
     return grey * passed * fringe + tube * (1 - passed), beyond > 0
 
-# %% ../../nbs/8_pretraining/03_unet_examples.ipynb #cell-7
+# %% ../../nbs/8_pretraining/03_unet_examples.ipynb #cell-11
 def stack_cells(crop: Crop, count: int, rng: Generator) -> Crop:
     """Lay up to `count` copies of a crop's lone cells against or on its other cells."""
     grey, labels, cover, shared = crop.grey, crop.labels.copy(), crop.cover, list(crop.shared)
@@ -133,12 +133,12 @@ def add_fibre(crop: Crop, rng: Generator) -> Crop:
     labels = np.where((line > 0) & (crop.labels > 0) & (width > CELL / 4), UNKNOWN, crop.labels)
     return crop._replace(grey=grey, labels=labels.astype(np.int16))
 
-# %% ../../nbs/8_pretraining/03_unet_examples.ipynb #cell-10
+# %% ../../nbs/8_pretraining/03_unet_examples.ipynb #cell-14
 _NEAR, _FAR = 0.65, 1.0  # in doublings of the working scale
 
 
 def example(scene: Scene, rng: Generator, *, side: int = 112) -> tuple[np.ndarray, Maps, Maps]:
-    """Draw a training example from a scene: the input, the true maps (as chances, not log odds) and their weights."""
+    """Draw a training example from a scene: the input, the true maps (probabilities, not log odds) and their weights."""
     if scene.diameter > 2.5 * CELL:
         zoom = rng.uniform(_FAR, 3.8)
     elif rng.random() < 0.06:

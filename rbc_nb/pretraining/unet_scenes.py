@@ -30,6 +30,25 @@ class Scene(NamedTuple):
     shared: np.ndarray  # by number, how much of a cell overlaps others; NaN if that is not known
 
 
+def _new_nuclei(field: Field, rng: Generator) -> np.ndarray:
+    """The field's picture, with each white cell's nucleus in lobes of any shape and darkness."""
+    body, diameter = (field.others == WHITE_CELL) & (field.mask == 0), field.diameter
+    inner = blur(body.astype(np.float32), 0.15 * diameter)
+    lobes = clouds(body.shape, diameter * rng.uniform(0.35, 0.6), rng) > rng.uniform(-0.6, 0.4)
+    chromatin = (lobes & (inner > 0.85)) * (1 + rng.uniform(0.06, 0.2) * clouds(body.shape, 0.12 * diameter, rng))
+    plasma = rng.uniform(0.02, 0.25) * (1 + 0.5 * clouds(body.shape, 0.1 * diameter, rng))
+    density = blur(chromatin + plasma, 0.025 * diameter) * field.look.contrast * rng.uniform(0.6, 2.2)
+    drawn = np.percentile(field.image[field.lit], 90, axis=0) * np.exp(-density[..., None] * field.look.nucleus)
+    share = blur(body.astype(np.float32), 0.03 * diameter)[..., None]
+    return (field.image + (drawn - field.image) * share).clip(0, 255).astype(np.uint8)
+
+
+def _scene_of(field: Field, rng: Generator) -> Scene:
+    image = _new_nuclei(field, rng) if rng.random() < 0.5 else field.image
+    labels = np.where(field.lit, field.mask, SURROUND).astype(np.int16)
+    return Scene(image, labels, field.diameter, np.r_[0, field.cells.shared].astype(np.float32))
+
+# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-8
 def _warp(
     image: np.ndarray, labels: np.ndarray, grain: float, reach: float, rng: Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -58,25 +77,6 @@ def _shrink(image: np.ndarray, labels: np.ndarray, diameter: float, rng: Generat
     return (paled + (dark - paled) * inner).astype(np.uint8)
 
 
-def _new_nuclei(field: Field, rng: Generator) -> np.ndarray:
-    """The field's picture, with each white cell's nucleus in lobes of any shape and darkness."""
-    body, diameter = (field.others == WHITE_CELL) & (field.mask == 0), field.diameter
-    inner = blur(body.astype(np.float32), 0.15 * diameter)
-    lobes = clouds(body.shape, diameter * rng.uniform(0.35, 0.6), rng) > rng.uniform(-0.6, 0.4)
-    chromatin = (lobes & (inner > 0.85)) * (1 + rng.uniform(0.06, 0.2) * clouds(body.shape, 0.12 * diameter, rng))
-    plasma = rng.uniform(0.02, 0.25) * (1 + 0.5 * clouds(body.shape, 0.1 * diameter, rng))
-    density = blur(chromatin + plasma, 0.025 * diameter) * field.look.contrast * rng.uniform(0.6, 2.2)
-    drawn = np.percentile(field.image[field.lit], 90, axis=0) * np.exp(-density[..., None] * field.look.nucleus)
-    share = blur(body.astype(np.float32), 0.03 * diameter)[..., None]
-    return (field.image + (drawn - field.image) * share).clip(0, 255).astype(np.uint8)
-
-
-def _scene_of(field: Field, rng: Generator) -> Scene:
-    image = _new_nuclei(field, rng) if rng.random() < 0.5 else field.image
-    labels = np.where(field.lit, field.mask, SURROUND).astype(np.int16)
-    return Scene(image, labels, field.diameter, np.r_[0, field.cells.shared].astype(np.float32))
-
-
 def _mark(image: np.ndarray, labels: np.ndarray, diameter: float, rng: Generator) -> np.ndarray:
     """Add spots, bubbles or grain to the cells, or precipitate all over."""
     inner = blur((labels > 0).astype(np.float32), 0.08 * diameter)
@@ -90,7 +90,7 @@ def _mark(image: np.ndarray, labels: np.ndarray, diameter: float, rng: Generator
     strength = float(lit.std(axis=0).mean() / lit.mean()) * rng.uniform(0.5, 3)
     return (image * np.exp(-strength * marks)[..., None]).clip(0, 255).astype(np.uint8)
 
-
+# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-11
 def simulated_scene(seed: int, *, side: int = 240) -> Scene:
     """Simulate a scene. One in sixteen is a close-up, which teaches what too large a scale looks like."""
     rng = np.random.default_rng([seed, 1])
@@ -128,7 +128,7 @@ def simulated_scene(seed: int, *, side: int = 240) -> Scene:
         image = _mark(image, labels, diameter, rng)
     return Scene(image, labels, diameter, shared)
 
-# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-8
+# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-14
 def clutter_scene(seed: int, *, side: int = 200) -> Scene:
     """Draw a scene without cells."""
     rng = np.random.default_rng([seed, 2])
@@ -165,7 +165,7 @@ def simulated_scenes(count: int) -> list[Scene]:
     """So many simulated scenes, and some clutter."""
     return [*map(simulated_scene, range(count)), *map(clutter_scene, range(count // 25))]
 
-# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-11
+# %% ../../nbs/8_pretraining/02_unet_scenes.ipynb #cell-17
 def _page(rng: Generator, side: int = 200) -> Scene:
     page, height, font = np.full((side, side, 3), 240, np.uint8), rng.uniform(12, 45), int(rng.integers(5))
     for y in np.arange(height, side + height, height * rng.uniform(1.1, 1.8)):

@@ -16,14 +16,14 @@ from ..imaging.features import ALIYU_FEATURES
 from .prose import commonest_error, estimate, estimates, overtaking, verdict, who_leads
 from .protocols import control_scores
 from .published import ALIYU_CAVEAT, against_aliyu
-from .scores import accuracies, compare
+from .scores import accuracies, paired_leads
 
 # %% ../../nbs/7_study/22_aliyu_findings.ipynb #cell-5
 def five_morphologies_findings(predictions: pd.DataFrame, *, open_data: bool) -> Iterator[str]:
     """The report's paragraphs on each classifier's accuracy at each `n_images`, and on its commonest error."""
     for size, rows in predictions.groupby("n_images"):
         overall = accuracies(rows, ["classifier"])
-        leads = compare(rows, "classifier", pairwise(overall.classifier[::-1]))
+        leads = paired_leads(rows, "classifier", pairwise(overall.classifier[::-1]))
         verdicts = " ".join(who_leads(row) for _, row in leads.iterrows())
         yield f"Mean class accuracy with {size} pictures: {estimates(overall, 'classifier')}. {verdicts}"
     size = predictions.n_images.max()
@@ -63,7 +63,7 @@ def class_table_caption(cells: Cells, n_images: int, repeats: int) -> str:
 # %% ../../nbs/7_study/22_aliyu_findings.ipynb #cell-11
 def feature_ranking(predictions: pd.DataFrame) -> pd.DataFrame:
     """The features by falling weight, each with the lead that the SVM has with it over the SVM without it."""
-    losses = compare(predictions, "dropped", [("nothing", name) for name in ALIYU_FEATURES])
+    losses = paired_leads(predictions, "dropped", [("nothing", name) for name in ALIYU_FEATURES])
     ranking = predictions.groupby("dropped").weight.agg(weight="mean", least="min", greatest="max").dropna()
     ranking = ranking.join(losses.drop(columns="first").set_index("second")).sort_values("weight", ascending=False)
     return ranking.rename(index=lambda name: name.replace("_", " ")).reset_index(names="feature")
@@ -81,11 +81,12 @@ def feature_findings(ranking: pd.DataFrame) -> Iterator[str]:
 
 # %% ../../nbs/7_study/22_aliyu_findings.ipynb #cell-14
 def leads_over_svm(predictions: pd.DataFrame) -> pd.DataFrame:
-    """Each AlexNet's lead over the SVM at each number of training cells `per_class`, as rows of `compare`."""
+    """Each AlexNet's lead over the SVM at each number of training cells `per_class`, as rows of `paired_leads`."""
     titles = predictions.groupby("model").classifier.first()
     pairs = [(titles[network], titles["svm"]) for network in ("alexnet", "alexnet_scratch")]
     return pd.concat(
-        compare(rows, "classifier", pairs).assign(per_class=size) for size, rows in predictions.groupby("per_class")
+        paired_leads(rows, "classifier", pairs).assign(per_class=size)
+        for size, rows in predictions.groupby("per_class")
     )
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from .prose import estimates, verdict, who_leads
 from .published import DEO_CAVEAT, against_deo, against_record
-from .scores import accuracies, class_scores, compare
+from .scores import accuracies, class_scores, paired_leads
 
 # %% ../../nbs/7_study/21_deo_findings.ipynb #cell-5
 def fold_accuracies(predictions: pd.DataFrame) -> pd.DataFrame:
@@ -22,8 +22,8 @@ def fold_accuracies(predictions: pd.DataFrame) -> pd.DataFrame:
 
 
 def pairwise_leads(predictions: pd.DataFrame) -> pd.DataFrame:
-    """Each classifier's lead over each that comes before it in the predictions, as rows of `compare`."""
-    return compare(predictions, "classifier", combinations(predictions.classifier.unique()[::-1], 2))
+    """Each classifier's lead over each that comes before it in the predictions, as rows of `paired_leads`."""
+    return paired_leads(predictions, "classifier", combinations(predictions.classifier.unique()[::-1], 2))
 
 # %% ../../nbs/7_study/21_deo_findings.ipynb #cell-8
 def _shared_errors(predictions: pd.DataFrame) -> str:
@@ -84,9 +84,11 @@ _QUESTIONS = {
 
 
 def ablation_effects(predictions: pd.DataFrame) -> pd.DataFrame:
-    """For each classifier, the lead of one `variant` over another, as rows of `compare`."""
+    """For each classifier, the lead of one `variant` over another, as rows of `paired_leads`."""
     effects = pd.concat(
-        compare(rows, "variant", [pair for pair in _QUESTIONS if pair[1] in set(rows.variant)]).assign(classifier=name)
+        paired_leads(rows, "variant", [pair for pair in _QUESTIONS if pair[1] in set(rows.variant)]).assign(
+            classifier=name
+        )
         for name, rows in predictions.groupby("classifier")
     )
     return effects.set_index("classifier").reset_index()

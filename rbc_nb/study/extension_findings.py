@@ -12,15 +12,15 @@ import pandas as pd
 
 from .prose import clearly_beaten, commonest_error, estimate, estimates, side_by_side
 from .published import CHULA_CAVEAT, against_chula
-from .scores import accuracies, class_scores, compare, macro_f1, share
+from .scores import accuracies, class_scores, macro_f1, paired_leads, share
 from .twelve_classes import AT_RANDOM, BY_FIELD
 
 # %% ../../nbs/7_study/23_extension_findings.ipynb #cell-5
 def leads_of_leader(predictions: pd.DataFrame) -> pd.DataFrame:
-    """The most accurate classifier's lead over each other one, as rows of `compare`."""
+    """The most accurate classifier's lead over each other one, as rows of `paired_leads`."""
     scores = accuracies(predictions, ["classifier"])
     leader = scores.classifier[scores.accuracy.idxmax()]
-    return compare(predictions, "classifier", [(leader, other) for other in scores.classifier if other != leader])
+    return paired_leads(predictions, "classifier", [(leader, other) for other in scores.classifier if other != leader])
 
 
 def both_papers_findings(predictions: pd.DataFrame) -> Iterator[str]:
@@ -85,7 +85,7 @@ def moving_losses(predictions: pd.DataFrame) -> pd.DataFrame:
     """A row for each classifier: its two accuracies on one lab's cells, and the `loss` from one to the other."""
     by_classifier = predictions.groupby("classifier", sort=False)
     leads = pd.concat(
-        [compare(rows, "training", [(SAME_LAB, OTHER_LAB)]) for _, rows in by_classifier], ignore_index=True
+        [paired_leads(rows, "training", [(SAME_LAB, OTHER_LAB)]) for _, rows in by_classifier], ignore_index=True
     )
     losses = leads.filter(like="lead").rename(columns=lambda name: name.replace("lead", "loss"))
     return side_by_side(lab_scores(predictions), "classifier", "training").join(losses)

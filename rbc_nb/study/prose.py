@@ -25,25 +25,25 @@ def estimates(table: pd.DataFrame, key: str, name: str = "accuracy") -> str:
 
 
 def verdict(row: Any, *, better: str, worse: str, tied: str) -> str:
-    """One row of `compare` as a sentence: whichever claim it supports, then the evidence."""
+    """One row of `paired_leads` as a sentence: whichever claim it supports, then the evidence."""
     claim = tied if row["p"] >= 0.05 else better if row["lead"] > 0 else worse
     return f"{claim}: {estimate(row, 'lead', ' points')}, {p_value(row['p'])}."
 
 
 def who_leads(row: Any) -> str:
-    """One row of `compare` as a sentence about two classifiers."""
+    """One row of `paired_leads` as a sentence about two classifiers."""
     first, second = row["first"], row["second"]
     tied = f"{first} against {second} is too close to call"
     return verdict(row, better=f"{first} beats {second}", worse=f"{first} loses to {second}", tied=tied)
 
 
 def clearly_beaten(leads: pd.DataFrame) -> str:
-    """The classifiers that a leader is clearly ahead of, in a list, given its rows of `compare`."""
+    """The classifiers that a leader is clearly ahead of, in a list, given its rows of `paired_leads`."""
     return ", ".join(leads.second[leads.p < 0.05]) or "no other model"
 
 
 def overtaking(leads: pd.DataFrame) -> str:
-    """From which size on one classifier stays ahead of another, given `compare`'s rows by rising `per_class`."""
+    """From which size on one classifier stays ahead of another, given `paired_leads`'s rows by rising `per_class`."""
 
     def onset(ahead: pd.Series) -> str | None:
         sizes = leads.per_class.to_numpy()[ahead[::-1].cummin()[::-1].to_numpy()]
