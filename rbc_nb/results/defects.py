@@ -31,7 +31,7 @@ DEFECTS = {
     "coarse JPEG": Defect("blocking", None, 0.11, _MISTAKEN_FOR_SPIKY),
     "overexposed": Defect("clipped", None, 0.5, _BY_PALLOR),
     "cells too dark": Defect("density", None, 1.3, ("hypochromic", "spherocyte")),
-    "sharpened": Defect("halo", None, 0.15, ("target",)),
+    "sharpened": Defect("halo", None, 0.15, ("target", "hypochromic")),
     "stretched": Defect("stretch", 0.95, 1.05, SIZES),
     "cells drawn out one way": Defect("elongation", -0.18, 0.18, ("ovalocyte", *SIZES)),
     "mixed magnifications": Defect("zoom_gap", None, 0.07, SIZES),
