@@ -190,7 +190,8 @@ def test_a_class_is_graded_on_the_pictures_that_do_not_spoil_it():
 def test_without_enough_such_pictures_it_is_not_assessed():
     row = sample(field(600, target=300, sickle=12), field(600, sickle=12), measures=[{"clipped": 1, "halo": 0.5}])
     assert (row.grade_target, row.grade_hypochromic, row.grade_sickle, row.grade_teardrop) == ("", "", "2+", "0")
-    assert "target: overexposed and sharpened" in row.not_assessed and f"Not assessed: {row.not_assessed}." in row.note
+    assert row.not_assessed == "target, hypochromic: overexposed and sharpened; stomatocyte: overexposed"
+    assert f"Not assessed: {row.not_assessed}." in row.note
 
 
 def test_crops_are_judged_together_so_that_none_is_set_aside_for_its_class():
