@@ -10,6 +10,7 @@ import json
 import logging
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -97,6 +98,24 @@ def _with_sheet(listing: Listing, sheet: SampleSheet, pixel_size: float | None) 
     }
 
 # %% ../../nbs/6_analysis/08_batch.ipynb #cell-9
+_FIELDS_AT_ONCE = 6
+
+
+def _in_lots(results: Iterator[tuple[str, Findings | str]], most: int) -> Iterator[dict[str, Findings | str]]:
+    """Gather results for up to a second, since each commit waits for the disk. A failure loses none of them."""
+    done, due = {}, 0.0
+    try:
+        for key, found in results:
+            done[key] = found
+            if len(done) == most or time.monotonic() > due:
+                yield done
+                done, due = {}, time.monotonic() + 1
+    except (Exception, KeyboardInterrupt):
+        yield done
+        raise
+    yield done
+
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-10
 @dataclass
 class _Work:
     """A run in a folder that it has taken."""
@@ -133,15 +152,14 @@ class _Work:
         missing = [key for key in self.copies if key not in stored]
         total, to_do = (sum(len(self.copies[key]) for key in keys) for keys in (self.copies, missing))
         fresh = examine_all([pictures[self.copies[key][0]] for key in missing], self.settings, jobs, scheduler)
-        step = CROPS_AT_ONCE if self.settings.crops else 1
+        most = CROPS_AT_ONCE if self.settings.crops else _FIELDS_AT_ONCE
         bar = tqdm(desc="Analysing", initial=total - to_do, total=total, unit=" pictures", disable=quiet)
         with bar, one_thread():
-            for start in range(0, len(missing), step):
-                self._keep(done := {key: next(fresh) for key in missing[start : start + step]})
+            for done in _in_lots(zip(missing, fresh, strict=True), most):
+                self._keep(done)
                 bar.update(sum(len(self.copies[key]) for key in done))
-            next(fresh, None)  # lets the pool finish
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-11
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-12
 def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> Iterator[tuple[str, bytes]]:
     """Yield the key and the packed names of each picture's cells, and enter that key in the `listing`."""
     samples: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -159,7 +177,7 @@ def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> 
             listing.update({image: listing[image]._replace(names=key) for image in images})
             yield key, names
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-13
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-14
 def _check_options(jobs: int | None, one_sample: bool, has_sheet: bool) -> None:
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
@@ -188,7 +206,7 @@ def _results_folder(out: str | Path | None, pictures: Mapping[str, Picture], cla
         read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
     return path
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-16
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-17
 @contextmanager
 def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettings) -> Iterator[_Work]:
     masks = [mask_name(name) for name, listed in listing.items() if listed.key and not settings.crops]
@@ -219,7 +237,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
 def _as_path(given: object) -> str | None:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else None
 
-# %% ../../nbs/6_analysis/08_batch.ipynb #cell-17
+# %% ../../nbs/6_analysis/08_batch.ipynb #cell-18
 def analyze(
     source: Source,
     out: str | Path | None = None,
