@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from rbc_nb.data.datasets import PROJECT
-from rbc_nb.study.scores import paired_leads, macro_f1, share, sign_flip_test
+from rbc_nb.study.scores import macro_f1, paired_leads, share, sign_flip_test
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 

@@ -138,7 +138,7 @@ _NEAR, _FAR = 0.65, 1.0  # in doublings of the working scale
 
 
 def example(scene: Scene, rng: Generator, *, side: int = 112) -> tuple[np.ndarray, Maps, Maps]:
-    """Draw a training example from a scene: the input, the true maps (probabilities, not log odds) and their weights."""
+    """Draw an example from a scene: the input, the true maps (probabilities, not log odds) and their weights."""
     if scene.diameter > 2.5 * CELL:
         zoom = rng.uniform(_FAR, 3.8)
     elif rng.random() < 0.06:

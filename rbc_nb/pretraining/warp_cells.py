@@ -20,7 +20,6 @@ from rbc_nb.pretraining.examples import (
     PATCH_SIDE,
     PROPORTIONS,
     measured_shapes,
-    patch_mask,
     proportions,
 )
 
