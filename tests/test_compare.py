@@ -1,6 +1,6 @@
 """`rbc compare`: who is compared with whom, the statistics, and what is written."""
 
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 import cv2
@@ -11,11 +11,14 @@ import pytest
 from scipy import stats
 from test_analyze import contents, field, rbc, read, save
 
-from rbc_nb import InputError, analyze, compare
+from rbc_nb import InputError, analyze, compare, validate
+from rbc_nb.data.patients import thin_film
+from rbc_nb.data.photo_changes import exposed
 from rbc_nb.evidence.cautions import conditions, confounders
 from rbc_nb.evidence.contrasts import assessed_shares, effects, unmatched_samples
 from rbc_nb.evidence.design import read_design
-from rbc_nb.evidence.rank_tests import between_groups
+from rbc_nb.evidence.rank_tests import between_groups, correlation
+from rbc_nb.results.defects import DEFECTS
 
 HOSTILE = "=<script>$対照$"
 
@@ -45,6 +48,12 @@ def test_ties_get_the_p_of_trying_every_split(values):
     ranks = stats.rankdata(values) - (len(values) + 1) / 2
     exact = np.mean([abs(sum(split)) >= abs(ranks[:3].sum()) for split in combinations(ranks, 3)])
     assert between_groups(*np.split(np.array(values, float), [3])).p == pytest.approx(exact, rel=0.15)
+
+
+def test_a_strong_correlation_of_few_patients_gets_the_p_of_trying_every_order():
+    x, y = np.arange(9) - 4, np.array([1, 0, 2, 5, 3, 4, 8, 6, 7])
+    exact = np.mean(abs(np.array(list(permutations(range(9)))) @ x) >= y @ x)
+    assert stats.spearmanr(x, y).pvalue < 0.6 * exact and correlation(x, y).p == pytest.approx(exact, rel=0.25)
 
 
 def test_cohorts_without_an_effect_seldom_have_a_finding():
@@ -99,8 +108,21 @@ def test_a_column_is_read_as_people_mean_it(values, chosen, groups, count):
 def test_what_was_not_assessed_is_missing_and_a_zero_is_not():
     samples = pd.DataFrame({"sample": list("abc"), "images": 1, "diameter_um": [7.5, 75, np.nan], "pct_target": 0.0})
     samples = samples.assign(pct_microcyte=[0, 0, np.nan], not_assessed=["", "", "sickle, target: overexposed"])
-    shares, gaps = assessed_shares(samples, ["target", "microcyte"])
+    shares, gaps = assessed_shares(samples, ["target", "microcyte"], DEFECTS)
     assert shares.notna().to_numpy().tolist() == [[True, True], [True, False], [False, False]] and len(gaps) == 3
+
+
+def test_the_models_misses_leave_a_share_valid_and_a_photos_defects_do_not(tmp_path):
+    healthy = [thin_film({"normal": 1}, np.random.default_rng(seed), cells=60)[0] for seed in range(4)]
+    pictures = dict(zip("abcd", [*healthy[:3], exposed(healthy[3], 1)], strict=True))
+    (tmp_path / "rates.csv").write_text("class,false_calls,misses\nsickle,,90\n")
+    sheet = pd.DataFrame({"image": list("abcd"), "sample": list("abcd"), "arm": list("xyxy")})
+    result = analyze(pictures, samples=sheet, rates=tmp_path / "rates.csv", jobs=1, quiet=True)
+    assert result.samples.not_assessed.str.contains("sickle: the model misses").all()
+    table = compare(result, tmp_path / "compared", by="arm", classes=["sickle", "target"]).table
+    assert (table.n_first + table.n_second).tolist() == [4, 3]
+    sheet.assign(pct_sickle=0, pct_target=0).to_csv(tmp_path / "counts.csv", index=False)
+    assert validate(result, tmp_path / "validated", against=tmp_path / "counts.csv").table.n.tolist() == [4, 3]
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +141,8 @@ def test_the_command_writes_the_page_its_tables_and_its_figures(lab, tmp_path):
     run = rbc("compare", lab / "out", "--by", "Note", "--patient", "who", "--out", tmp_path)
     assert run.exit_code == 0 and "also differ in photo quality: the blur" in run.output and "too few" in run.output
     assert "8 patients with 8 samples" in run.output
+    lost = set(read(tmp_path / "left_out.csv").query("cause != 'no pixel size'")["sample"])
+    assert f"comparisons: {len(lost)} samples. Assessed in no sample: microcyte and macrocyte." in run.output
     table, samples = pd.read_csv(tmp_path / "comparison.csv", index_col=0), pd.read_csv(lab / "out/samples.csv")
     soft, sharp = samples.pct_sickle[1:8:2], samples.pct_sickle[:8:2]
     assert table.loc["sickle", ["first", "second", "n_second"]].tolist() == [f"'{HOSTILE}", "sharp", 4]
@@ -140,7 +164,8 @@ def test_groups_that_were_photographed_alike_get_no_warning(lab):
 
 def test_a_number_gives_a_correlation(lab, tmp_path):
     [row] = compare(lab / "out", tmp_path, by="hb", classes="Sickle").table.itertuples()
-    expected = stats.spearmanr(range(8), pd.read_csv(lab / "out/samples.csv").pct_sickle[:8])
+    ranks = stats.rankdata(pd.read_csv(lab / "out/samples.csv").pct_sickle[:8])
+    expected = stats.pearsonr(range(8), ranks, method=stats.PermutationMethod(n_resamples=np.inf))
     assert (row.correlation, row.p, row.n) == pytest.approx((*expected, 8))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from test_analyze import contents, read, save
 
-from rbc_nb import InputError, analyze, export, open_analysis, read_image
+from rbc_nb import InputError, analyze, compare, export, open_analysis, read_image
 from rbc_nb.analysis.export import FORMATS
 
 SHEET = """image;sample;Name;ward;Hb;Note;field;Pixel size
@@ -42,7 +42,7 @@ def holding(folder, text):
 
 def test_details_reach_samples_csv_and_outlast_corrections(lab, caplog):
     cell = rerun(lab, SHEET).cells.query("status == 'counted'").iloc[0]
-    assert "field differs within a sample (row 3)" in caplog.text
+    assert "field differs within a sample (rows 2 and 3)" in caplog.text
     assert "sheet_Note" in caplog.text and "Zebedee" not in caplog.text
     (lab / "out/corrections.csv").write_text(f"image,x,y,morphology\n{cell.image},{cell.x},{cell.y},teardrop\n")
     (lab / "sheet.csv").unlink()
@@ -76,8 +76,6 @@ def test_details_reach_nothing_else_and_leave_with_their_patient(lab):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("unlisted.png;p2;Xanthe;;;;;", "row 5: its Name is not that of row 4"),
-        ("unlisted.png;p1;;;;;;", "row 5 has no Pixel size"),
         ("unlisted.png;p3;;;;;;Xanthe", "row 5: Pixel size is a pixel's width"),
         ("unlisted.png;p3;;;;;;0", "row 5: Pixel size is a pixel's width"),
         ("a.png;p1;;;;;;0.5", "row 5: an earlier row"),
@@ -88,6 +86,18 @@ def test_a_slip_is_refused_by_its_row_and_nothing_is_lost(lab, row, message):
     with pytest.raises(InputError, match=message) as error:
         rerun(lab, SHEET + row)
     assert "Xanthe" not in str(error.value) and contents(lab / "out") == before
+
+
+def test_rows_that_disagree_refuse_no_sheet_and_mislead_no_comparison(lab, caplog):
+    sheet = "image,sample,Patient,group,arm,pixel_size\na,p1,Xanthe,x,1,0.25\nb,p1,Zebedee,y,1,\n"
+    samples = rerun(lab, sheet + "c,p2,Quillon,x,1,\nunlisted,p3,Ursa,y,0,\n").samples
+    assert samples.Patient.tolist() == ["", "Quillon", "Ursa"] and "group" not in samples
+    assert "group differs within a sample (rows 2 and 3)" in caplog.text and "Xanthe" not in caplog.text
+    assert "Sizes are not assessed" in samples.note[0]
+    with pytest.raises(InputError, match="no column 'group'.*rows agree"):
+        compare(lab / "out", lab / "groups", by="group")
+    left_out = compare(lab / "out", lab / "arms", by="arm", classes="normal").tables["left_out"]
+    assert left_out.to_numpy().tolist() == [["p1", "", "it has no patient"]]
 
 
 @pytest.mark.parametrize("otherwise", [None, 0.28])

@@ -85,6 +85,11 @@ def test_a_sheet_as_people_save_it_reads_as_a_clean_one(check):
     assert clean.n.tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("rows", ["Jane Roe,0.25%", "healthy,0.3\n+p3,0.1", "Jane Roe,0"])
+def test_small_percentages_are_not_taken_for_fractions(check, rows):
+    assert check(f"sample,pct_sickle\n{rows}").tables["pairs"].pct_person.max() < 1
+
+
 def test_what_the_analyser_did_not_assess_is_never_taken_for_zero(check):
     checked = check("sample,pct_sickle,pct_microcyte\nhealthy,0,3\nblank,5,3\nJane Roe,25,3\n")
     assert checked.table[["n", "n_graded"]].values.tolist() == [[2, 1], [0, 0]]
@@ -98,6 +103,7 @@ def test_what_the_analyser_did_not_assess_is_never_taken_for_zero(check):
         ("Title\nsample,pct_sikle\nhealthy,1", "row 2: there is no class 'sikle'"),
         ("sample,pct_sickle\nhealthy,120", "row 2: sickle is '120'"),
         ("sample,pct_sickle\nhealthy,1\nHealthy,2", "row 3: healthy is listed twice"),
+        ("sample,pct_sickle\nhealthy,0\nJane Roe,0.25", "seems to hold fractions"),
         ("sample,pct_sickle\nhealthy,", "holds no percentages"),
         ("patient,pct_sickle\nhealthy,1", "no header row"),
         ("image,x,y,morphology\nhealthy/0,5,5,sikle", "row 2: there is no class 'sikle'"),

@@ -80,14 +80,12 @@ _MOST_CROP_ZOOM = 1.05
 def _read_sheet(
     samples: str | Path | pd.DataFrame | None, pictures: Mapping[str, Picture], settings: RunSettings
 ) -> SampleSheet:
-    sheet = (
-        SampleSheet({}, {}, {}, {}) if samples is None else read_sample_sheet(samples, pictures, settings.pixel_size)
-    )
+    sheet = SampleSheet({}, {}, {}, []) if samples is None else read_sample_sheet(samples, pictures)
     scales = {scale for name in pictures if (scale := sheet.pixel_sizes.get(name, settings.pixel_size))}
     if settings.crops and scales and max(scales) > _MOST_CROP_ZOOM * min(scales):
         raise InputError("The crops of one call share a scale. Analyse those of each pixel_size separately.")
-    for column, row in sheet.per_picture.items():
-        _log.warning("The sheet's column %s differs within a sample (row %s), so samples.csv omits it.", column, row)
+    for warning in sheet.warnings:
+        _log.warning("%s", warning)
     return sheet
 
 

@@ -19,6 +19,7 @@ from ..evidence.comparison_text import findings, methods, who
 from ..evidence.contrasts import assessed_shares, effects, unmatched_samples
 from ..evidence.design import Design, read_design
 from ..evidence.output import Evidence, evidence_folder, write_evidence
+from ..evidence.wording import in_words
 from ..results.details import renamed_columns
 from ..results.report import Report
 
@@ -36,7 +37,8 @@ def _chosen_classes(report: Report, written: Sequence[str]) -> list[str]:
 
 
 def _shares_and_gaps(report: Report, design: Design, classes: Sequence[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    shares, gaps = assessed_shares(report.samples[report.samples["sample"].isin(design.values.index)], classes)
+    samples = report.samples[report.samples["sample"].isin(design.values.index)]
+    shares, gaps = assessed_shares(samples, classes, report.method.rules.defects)
     rows = [*((sample, "", cause) for sample, cause in design.left_out.items()), *unmatched_samples(design), *gaps]
     return shares, pd.DataFrame(rows, columns=["sample", "class", "cause"], dtype=str)
 
@@ -58,9 +60,12 @@ def _write(report: Report, design: Design, classes: Sequence[str], folder: Path)
     if assessed.empty:
         raise InputError("No sample was assessed for any of these classes. The note in samples.csv says why.")
     warnings = [*on_power(table), *confounders(conditions(report.images, report.samples), design)]
-    found, left_out = list(findings(table, design)), gaps["sample"].nunique()
+    unassessed = [name for name in shares if name not in assessed]
+    losses = gaps[~gaps["class"].isin(unassessed)]  # to the comparisons that were made
+    found, left_out = list(findings(table, design)), losses["sample"].nunique()
     opening = f"By {design.by}, {who(design, gaps)}."
     opening += f" Left out of some or all comparisons: {count_of(left_out, 'sample')}." * bool(left_out)
+    opening += f" Assessed in no sample: {in_words(unassessed)}." if unassessed else ""
     figures = {
         "patients": patient_figure(assessed, design),
         "effects": effect_figure(table[table["class"].isin(list(assessed))], design),
@@ -85,7 +90,7 @@ def _write(report: Report, design: Design, classes: Sequence[str], folder: Path)
         labels=all_labels(list(assessed), design),
         absent=assessed.columns[~assessed.any()].tolist(),
         causes=_by_cause(gaps),
-        methods=methods(report, table, design, gaps),
+        methods=methods(report, table, design, losses),
     )
 
 # %% ../../nbs/6_analysis/40_compare.ipynb #cell-8

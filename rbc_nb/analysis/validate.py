@@ -18,7 +18,8 @@ from ..evidence.blind_count import countable, read_blind_counts
 from ..evidence.blind_tables import pooled, rate_table, score_blind, share_table, tally_of
 from ..evidence.class_agreement import LEAST_SAMPLES, agreement_table
 from ..evidence.confusion import call_points, pair_points, score_points
-from ..evidence.manual_counts import pair_counts, read_counts
+from ..evidence.contrasts import assessed_shares
+from ..evidence.manual_counts import pair_shares, read_counts, with_grades
 from ..evidence.output import Evidence, evidence_folder, write_evidence
 from ..evidence.validation_figures import bland_altman_figure, confusion_figure, passing_bablok_figure
 from ..results.apply_corrections import CORRECTIONS
@@ -39,13 +40,14 @@ class _Check(NamedTuple):
 
 def _against_percentages(samples: pd.DataFrame, rules: Rules, sheet: Path) -> _Check:
     classes = [column.removeprefix("count_") for column in samples if column.startswith("count_")]
-    counts = read_counts(sheet, samples["sample"].tolist(), [name for name in classes if f"pct_{name}" in samples])
-    pairs = pair_counts(samples, counts, rules)
+    ours, _ = assessed_shares(samples, [name for name in classes if f"pct_{name}" in samples], rules.defects)
+    counts = read_counts(sheet, ours)
+    pairs = with_grades(pair_shares(ours, counts), samples, rules)
     lacking = pairs[pairs.pct_ours.isna()]
     corrected = samples.set_index("sample").loc[counts.index, ["cells_corrected", "cells_removed"]].sum(axis=None)
     notes = {
         f"Not in the sheet: {count_of(len(samples) - len(counts), 'sample')}.": len(samples) - len(counts),
-        f"Left out: {count_of(len(lacking), 'percentage')} that the analyser lacks (see pairs.csv).": len(lacking),
+        f"Left out: {count_of(len(lacking), 'percentage')} that the analyser did not assess (pairs.csv).": len(lacking),
         f"The analyser's percentages include {count_of(corrected, 'correction')}, which may flatter it.": corrected,
     }
     return _Check(

@@ -70,11 +70,12 @@ def _on_statistics(table: pd.DataFrame, design: Design, gaps: pd.DataFrame) -> I
     yield "A class's share was its percentage of a sample's counted cells, however few those were."
     if left_out := gaps["sample"].nunique():
         yield (
-            "A share that was not assessed was treated as missing, not as zero, and "
-            f"{count_of(left_out, 'sample')} had to be left out of some or all comparisons."
+            "A share that was not measured, or that the photos' defects spoil, was treated as missing, not as zero. "
+            f"In all, {count_of(left_out, 'sample')} had to be left out of some or all comparisons."
         )
     if not design.groups:
         yield f"Shares were related to {design.by} by Spearman's correlation, with Bonett and Wright's 95% interval."
+        yield "It was tested by permutation for up to 30 patients, and otherwise by Student's t."
     if design.groups and not table.paired.all():
         yield (
             "Independent groups were compared by the difference of their means, with Welch's 95% interval, and by the "

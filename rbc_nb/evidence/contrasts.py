@@ -5,7 +5,7 @@ __all__ = ['NO_PICTURES', 'assessed_shares', 'Contrast', 'contrasts', 'unmatched
            'effects']
 
 # %% ../../nbs/4a_evidence/12_contrasts.ipynb #cell-2
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -21,14 +21,25 @@ from ..results.summary import causes_in
 NO_PICTURES = "every picture was left out"
 
 
-def assessed_shares(samples: pd.DataFrame, classes: Sequence[str]) -> tuple[pd.DataFrame, list[tuple[str, str, str]]]:
-    """Each sample's share of some `classes`, and the sample, class and cause of each gap. An empty class means all."""
+def assessed_shares(
+    samples: pd.DataFrame, classes: Sequence[str], defects: Collection[str]
+) -> tuple[pd.DataFrame, list[tuple[str, str, str]]]:
+    """Each sample's share of some `classes`, and the sample, class and cause of each gap. An empty class means all.
+
+    Parameters
+    ----------
+    samples, classes
+        Rows of samples.csv, and the classes to take from them.
+    defects
+        The names of the run's defects. Of the causes in `not_assessed`, only these spoil a share.
+    """
     rows, gaps = [], list[tuple[str, str, str]]()
     shares = samples[[f"pct_{name}" for name in classes]].to_numpy(float).tolist()
     facts = samples[["sample", "images", "not_assessed", "diameter_um"]].itertuples(index=False)
     for (sample, images, stated, diameter), own in zip(facts, shares, strict=True):
         row = dict(zip(classes, own, strict=True))
-        causes = {name: "no pixel size" for name, share in row.items() if not share >= 0} | causes_in(stated)
+        causes = {name: "no pixel size" for name, share in row.items() if not share >= 0}
+        causes |= {name: cause for name, cause in causes_in(stated).items() if any(one in cause for one in defects)}
         causes |= dict.fromkeys(SIZES, "the pixel size is implausible") if is_implausible(diameter) else {}
         rows.append({name: share for name, share in row.items() if name not in causes})
         own_gaps = [(sample, name, causes[name]) for name in classes if name in causes]

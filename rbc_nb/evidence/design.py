@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..data.sample_sheet import spelling_key
+from ..data.sample_sheet import PATIENT, spelling_key
 from ..data.sheets import tidy
 from ..errors import InputError
 from ..results.summary import natural_key
@@ -24,7 +24,7 @@ def _find_column(details: pd.DataFrame, written: str) -> str | None:
 
 def _column(details: pd.DataFrame, written: str) -> str:
     if not (name := _find_column(details, written)):
-        advice = "Add it to the sheet of --samples, with one value for each sample, and run rbc analyze again."
+        advice = "Add it to the sheet of --samples, or make each sample's rows agree in it, and run rbc analyze again."
         listed = f" They have: {', '.join(details)}." * bool(len(details.columns))
         raise InputError(f"These results have no column {written!r} from a sample sheet.{listed} {advice}")
     return name
@@ -104,7 +104,7 @@ def read_design(details: pd.DataFrame, by: str, patient: str | None = None, grou
     by, patient, groups
         As for `compare`.
     """
-    by, patient = _column(details, by), _column(details, patient) if patient else _find_column(details, "patient")
+    by, patient = _column(details, by), _column(details, patient) if patient else _find_column(details, PATIENT)
     if by == patient:
         raise InputError(f"The column {by} names the patients, so it cannot give their groups. Choose another --by.")
     known = details.apply(lambda texts: ~texts.str.casefold().isin(_NO_VALUE))

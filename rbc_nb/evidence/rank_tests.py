@@ -5,6 +5,7 @@ __all__ = ['Effect', 'between_groups', 'within_pairs', 'correlation', 'holm']
 
 # %% ../../nbs/4a_evidence/10_rank_tests.ipynb #cell-2
 import math
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -63,15 +64,25 @@ def within_pairs(first: np.ndarray, second: np.ndarray) -> Effect:
     return Effect(*_t_interval(changes.mean(), changes), p, 2 * 0.5 ** len(changes))
 
 # %% ../../nbs/4a_evidence/10_rank_tests.ipynb #cell-16
-_MOST_PERMUTED = 7
+_MOST_PERMUTED, _MOST_SHUFFLED = 8, 30
+
+
+def _by_reordering(x: np.ndarray, y: np.ndarray) -> float:
+    """The share of the orders of the ranks `y` that go as closely with the ranks `x` as their own does."""
+    if len(y) <= _MOST_PERMUTED:
+        orders = np.array(list(permutations(y.tolist())))
+    else:
+        orders = np.vstack([y, np.random.default_rng(0).permuted(np.tile(y, (_SHUFFLES, 1)), axis=1)])
+    return np.mean(abs(orders @ (x - x.mean())) >= abs(y @ (x - x.mean())))
 
 
 def correlation(x: np.ndarray, y: np.ndarray) -> Effect:
     """Spearman's rank correlation, which needs four patients and some spread in both `x` and `y`."""
     if len(x) < 4 or not np.ptp(x) or not np.ptp(y):
         return Effect()
-    method = scipy.stats.PermutationMethod() if len(x) <= _MOST_PERMUTED else None
-    rho, p = scipy.stats.pearsonr(scipy.stats.rankdata(x), scipy.stats.rankdata(y), method=method)
+    ranks = scipy.stats.rankdata(x), scipy.stats.rankdata(y)
+    rho, p = scipy.stats.pearsonr(*ranks)
+    p = _by_reordering(*ranks) if len(x) <= _MOST_SHUFFLED else p
     half, least = scipy.special.ndtri(0.975) * ((1 + rho**2 / 2) / (len(x) - 3)) ** 0.5, 2 / math.factorial(len(x))
     low, high = np.tanh(np.arctanh(rho) + np.array([-half, half])) if abs(rho) < 1 - 1e-12 else (math.nan, math.nan)
     return Effect(rho, low, high, max(p, least), least)
