@@ -318,16 +318,16 @@ def test_a_gallery_holds_every_cell_behind_its_percentage(page, result):
 
 def test_a_gallery_passes_over_the_pictures_that_its_count_does(browser, tmp_path):
     rng = np.random.default_rng(0)
-    fields = [thin_film(PATIENTS["simulated-sickle"], rng)[0] for _ in range(6)]
+    fields = [thin_film({"normal": 0.87, "sickle": 0.1, "target": 0.03}, rng)[0] for _ in range(6)]
     pictures = {f"p/{number}": field for number, field in enumerate(fields)} | {"p/bright": exposed(fields[0], 1)}
     row = analyze(pictures, tmp_path, jobs=1, quiet=True).samples.iloc[0]
     with opened(browser, tmp_path / page_name("p")) as page:
         assert "Overexposed: p/bright. Left out of the count of" in page.inner_text("#left-out")
-        assert f"{row.pct_hypochromic:.1f}" in page.inner_text("[data-class=hypochromic]")
-        page.click("[data-class=hypochromic] .link")
-        assert page.locator(".all .tile").count() == row.count_hypochromic
+        assert f"{row.pct_target:.1f}" in page.inner_text("[data-class=target]")
+        page.click("[data-class=target] .link")
+        assert page.locator(".all .tile").count() == row.count_target
         assert page.locator("[data-class=sickle] [title^='p/bright']").count()
-        assert not page.locator("[data-class=hypochromic] [title^='p/bright'], .all [title^='p/bright']").count()
+        assert not page.locator("[data-class=target] [title^='p/bright'], .all [title^='p/bright']").count()
 
 
 def test_a_field_can_be_filtered_zoomed_and_moved(page, result):

@@ -34,7 +34,7 @@ def _check_crop(path: Path) -> None:
         )
 
 # %% ../../nbs/6_finetune/01_class_folders.ipynb #cell-8
-_ANY_SIZE = ("schistocyte", "other")
+_ANY_SIZE = ("schistocyte", "spherocyte", "other")
 
 
 def is_size(labels: pd.Series) -> pd.Series:

@@ -106,7 +106,7 @@ def fit_corrections(cells: LabelledCells, rehearsed: LabelledCells, shipped: Car
     wished = apply_head(Head(EMBEDDING, classes, layers | UNCAPPED), reading).morphology
     capped = [classes.index(name) for name in WATCHED]
     gate = [
-        wished[controls[name], column].max(initial=_LOWEST_GATE) if name in given else 1
+        max(_LOWEST_GATE, (1 + wished[controls[name], column].max(initial=0)) / 2) if name in given else 1
         for name, column in zip(WATCHED, capped, strict=True)
     ]
     head = Head(EMBEDDING, classes, layers | {"capped": np.array(capped), "gate": np.array(gate)})
