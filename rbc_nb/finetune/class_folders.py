@@ -34,7 +34,7 @@ def _check_crop(path: Path) -> None:
         )
 
 # %% ../../nbs/6_finetune/01_class_folders.ipynb #cell-8
-_ANY_SIZE = ("schistocyte", "spherocyte", "other")
+_ANY_SIZE = ("schistocyte", "other")
 
 
 def is_size(labels: pd.Series) -> pd.Series:
@@ -51,7 +51,7 @@ def _own_diameters(crops: Sequence[np.ndarray], labels: pd.Series, shared: float
         readings.append(read_views(np.concatenate(views), network.without_second_look()))
         diameters *= readings[-1].zoom ** 2
     any_size = pd.Series(np.take(network.card["classes"], readings[0].morphology.argmax(axis=1))).isin(_ANY_SIZE)
-    any_size |= is_size(labels)
+    any_size |= is_size(labels) | labels.str.contains("spherocyt", case=False)
     return pd.Series(diameters).mask(any_size | (any_size.groupby(labels).transform("mean") > 1 / 3))
 
 # %% ../../nbs/6_finetune/01_class_folders.ipynb #cell-11
