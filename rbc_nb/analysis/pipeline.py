@@ -22,7 +22,7 @@ from ..imaging.preprocess import to_grey
 from ..imaging.regions import Region, Regions, region_of
 from ..inference.crop_outline import outline_crop
 from ..inference.crop_scale import crop_diameter
-from ..inference.reading import Reading, read_crops, read_field
+from ..inference.reading import Reading, join_readings, read_crops, read_field
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
 from ..models.store import load_model
 from ..results.drawing import Sketch, polygon, sketch
@@ -38,9 +38,7 @@ class Examined(NamedTuple):
     """Two tables with a row for each cell."""
 
     measurements: np.ndarray  # the `MEASURED` columns
-    probabilities: (
-        np.ndarray
-    )  # of each `morphology`, of each `shape` and of being `hypochromic`; and if it is `counted`
+    probabilities: np.ndarray  # of each `morphology` and `shape`, and of `hypochromic`; and whether it is `counted`
 
 
 def _examined(columns: dict[str, np.ndarray], reading: Reading) -> Examined:
@@ -85,7 +83,7 @@ def examine_field(image: np.ndarray | Scan, settings: RunSettings) -> tuple[Trac
     unfit = np.repeat([quality.verdict == "ok" != part.verdict for part in qualities], counts)[order]
     columns = _columns(traced.cells, measured.iloc[order])
     columns["status"] = np.where(unfit & (columns["status"] == "counted"), "overlap", columns["status"])
-    reading = Reading(*(np.concatenate(parts)[order] for parts in zip(*readings, strict=True)))
+    reading = join_readings(readings).take(order)
     return traced, _examined(columns, reading), quality
 
 # %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-9

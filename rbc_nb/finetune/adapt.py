@@ -109,7 +109,7 @@ def analyser_names(reading: Reading, card: Card, table: pd.DataFrame) -> pd.Data
     if not table.image.duplicated().any():
         return name_together(reading, card)
     samples = table.groupby("sample").indices.values()
-    names = [name_together(Reading(*(answers[rows] for answers in reading)), card).set_axis(rows) for rows in samples]
+    names = [name_together(reading.take(rows), card).set_axis(rows) for rows in samples]
     return pd.concat(names).sort_index()
 
 

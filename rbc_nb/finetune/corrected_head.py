@@ -17,7 +17,7 @@ from .adapt import UNCAPPED, Card, fit_layers, simulated_pictures
 from .labelled import POSES, LabelledCells, LabelledPicture
 from ..inference.decision import assign_classes
 from ..inference.heads import EMBEDDING
-from ..inference.reading import Reading, apply_head
+from ..inference.reading import apply_head, join_readings
 from ..models.store import Head, Model
 
 # %% ../../nbs/6_finetune/05_corrected_head.ipynb #cell-5
@@ -94,7 +94,7 @@ def fit_corrections(cells: LabelledCells, rehearsed: LabelledCells, shipped: Car
     given = np.array([match_class(label, known) or label for label in cells.labels] + [""] * len(rehearsed.table))
     classes = [*known, *sorted(set(given.tolist()) - {"", *known})]
     card = _corrected_card(classes, shipped)
-    reading = Reading(*map(np.concatenate, zip(cells.reading, rehearsed.reading, strict=True)))
+    reading = join_readings([cells.reading, rehearsed.reading])
     labels = given.repeat(POSES)
     targets = np.pad(reading.morphology, [(0, 0), (0, len(classes) - len(known))]).clip(max=1 - 1e-6)
     targets[labels != ""] = labels[labels != "", None] == classes

@@ -14,7 +14,7 @@ import pandas as pd
 from ..errors import InputError
 from ..inference.context import field_context
 from ..inference.paper_models import colour_squares
-from ..inference.reading import Reading, read_views
+from ..inference.reading import Reading, join_readings, read_views
 from ..inference.views import mixed_views
 from ..models.store import Mix, Model
 
@@ -84,7 +84,7 @@ class LabelledCells:
                 readings.append(read_poses(picture, network, rng))
         if not any((table.label != "").any() for table in tables):
             raise InputError("No cell has been given a class, so there is nothing to learn from.")
-        reading = Reading(*map(np.concatenate, zip(*readings, strict=True)))
+        reading = join_readings(readings)
         return cls(pd.concat(tables, ignore_index=True), np.concatenate(squares), reading)
 
     @property
@@ -95,9 +95,9 @@ class LabelledCells:
     @property
     def upright(self) -> Reading:
         """The reading of each cell's first view, which is the analyser's."""
-        return Reading(*(answers[::POSES] for answers in self.reading))
+        return self.reading.take(np.s_[::POSES])
 
     def take(self, chosen: np.ndarray) -> Self:
         """The cells where a mask is true."""
-        reading = Reading(*(answers[chosen.repeat(POSES)] for answers in self.reading))
+        reading = self.reading.take(chosen.repeat(POSES))
         return type(self)(self.table[chosen].reset_index(drop=True), self.squares[chosen], reading)

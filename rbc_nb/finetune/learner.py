@@ -31,7 +31,7 @@ from ..inference.calibration import fit_temperature, with_temperature
 from ..inference.decision import assign_classes, reweight
 from ..inference.heads import EMBEDDING
 from ..inference.paper_models import paper_probabilities
-from ..inference.reading import Reading, apply_head
+from ..inference.reading import Reading, apply_head, join_readings
 from ..models.encoding import redrawn
 from ..models.store import Head, Model
 
@@ -103,7 +103,7 @@ def cross_validate(
         numbers.append(np.flatnonzero(test))
         readings.append(reading._replace(morphology=reading.morphology @ (np.array(head.classes)[:, None] == classes)))
     none = Reading(np.empty((0, len(classes))), *(answers[:0] for answers in cells.upright[1:]))
-    return np.concatenate(numbers), Reading(*map(np.concatenate, zip(none, *readings, strict=True)))
+    return np.concatenate(numbers), join_readings([none, *readings])
 
 # %% ../../nbs/6_finetune/11_learner.ipynb #cell-14
 class Learnt(NamedTuple):

@@ -18,7 +18,7 @@ from ..data.images import read_image
 from ..data.labels import chula_points, erythrocytes_idb
 from ..data.simulate import simulate_field
 from ..inference.decision import name_together
-from ..inference.reading import Reading, read_field
+from ..inference.reading import join_readings, read_field
 from ..inference.tracing import Outlines
 from ..models.store import Model, load_model
 from .examples import relabelled
@@ -42,7 +42,7 @@ def _named_sample(pictures: Iterable[tuple[np.ndarray, pd.DataFrame]], model: Mo
         (rows, read_field(image, Outlines(np.empty(0), rows.diameter.max(), rows), model)) for image, rows in pictures
     ]
     tables, readings = zip(*read, strict=True)
-    cells, reading = pd.concat(tables, ignore_index=True), Reading(*map(np.concatenate, zip(*readings, strict=True)))
+    cells, reading = pd.concat(tables, ignore_index=True), join_readings(readings)
     names = name_together(reading, model.card, cells.status == "counted", pd.factorize(cells.image)[0])
     return cells.join(names).query("status == 'counted'").assign(label=cells.given)
 
