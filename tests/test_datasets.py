@@ -1,6 +1,7 @@
 import hashlib
 import shutil
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 from rbc_nb.data import datasets, labels
 from rbc_nb.data.datasets import DATASETS, fetch, manifest
 from rbc_nb.errors import InputError
+from rbc_nb.models import hub
 
 FILES = {"LICENSE": b"free", "pictures/1.jpg": b"one", "pictures/2.jpg": b"two"}
 UPSTREAM = f"/{DATASETS['bccd'].repository}/{DATASETS['bccd'].commit}/upstream/"
@@ -21,6 +23,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200 if path in self.server.files else 404)
         self.end_headers()
         self.wfile.write(self.server.files.get(path, b""))
+
+    def do_HEAD(self):
+        self.send_response(self.server.refusal)
+        self.end_headers()
 
     def log_message(self, *args):
         pass
@@ -97,6 +103,18 @@ def test_a_mirror_is_checked_and_left_alone(server, tmp_path, monkeypatch):
         fetch("bccd")
     assert contents(mirror / "bccd") == {"pictures/1.jpg": b"damaged", "pictures/2.jpg": b"two"}
     assert server.asked == []
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_by_the_model_hub_is_a_clear_error(server, tmp_path, monkeypatch, status):
+    server.refusal = status
+    local = partial(hub.hf_hub_download, endpoint=datasets.SERVER, cache_dir=tmp_path, token=False)
+    monkeypatch.setattr(hub, "hf_hub_download", local)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    with pytest.raises(InputError, match="Could not download the weights lab/net") as refusal:
+        hub.hub_weights("lab/net", "0" * 40)
+    assert isinstance(refusal.value.__cause__, OSError)
 
 
 def test_an_unknown_set_lists_the_known(server):

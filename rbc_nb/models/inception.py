@@ -10,26 +10,17 @@ from itertools import repeat
 from typing import Self
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.numpy import load_file
 
 from ..data.augment import with_copies
 from ..errors import InputError
 from .encoding import FRAMES
+from .hub import hub_weights
 from .network import InputsAndLabels, NetworkClassifier, in_batches, keras
 
 # %% ../../nbs/2_models/07_inception.ipynb #cell-5
 def imagenet_weights() -> dict[str, np.ndarray]:
     """InceptionV3's ImageNet weights under their PyTorch names."""
-    repository, revision = "timm/inception_v3.tv_in1k", "393d84cc85c467d8fbc0dc81a65c04e87a32572c"
-    try:
-        return load_file(hf_hub_download(repository, "model.safetensors", revision=revision))
-    except LocalEntryNotFoundError as error:
-        raise InputError(
-            f"Could not download the ImageNet weights {repository} from huggingface.co. "
-            "Connect to the internet once, or set HF_HOME to a cache that holds them."
-        ) from error
+    return hub_weights("timm/inception_v3.tv_in1k", "393d84cc85c467d8fbc0dc81a65c04e87a32572c")
 
 
 def _layers_as_built(network: keras.Model, kind: type) -> list[keras.Layer]:
