@@ -113,6 +113,8 @@ def simulated_scene(seed: int, *, side: int = 240) -> Scene:
         white_cells=0.025,
         platelets=0.5 * rng.random() ** 2,
         debris=0.5 * rng.random() ** 3,
+        parasites=0.2 * (seed % 4 == 1),
+        inclusions=0.2 * (seed % 8 == 2),
         look=look,
     )
     image, labels, _, shared = _scene_of(field, rng)
