@@ -199,7 +199,7 @@ def test_training_gets_the_cells_as_they_were_found(analysed, smears, out, cells
 
 
 def test_a_folder_states_its_format(smears, out):
-    assert (RESULTS_FORMAT, len(COLUMNS), COLUMNS[7]) == (2, 30, "status"), "other stored columns need a new format"
+    assert (RESULTS_FORMAT, len(COLUMNS), COLUMNS[7]) == (3, 33, "status"), "other stored columns need a new format"
     record = json.loads((out / "run.json").read_text())
     for name in ("run.json", ".rbc/seen.json"):
         (out / name).write_text(json.dumps(record | {"format": RESULTS_FORMAT + 1}))

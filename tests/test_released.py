@@ -91,10 +91,8 @@ def test_a_rerun_keeps_their_corrections(stored, results):
 @each("*/results/*")
 def test_opening_them_changes_no_table_mask_or_report(stored, results):
     result, then = open_analysis(results), json.loads((stored / "run.json").read_text())
-    pd.testing.assert_frame_equal(
-        result.cells.drop(columns=["image", "hypochromic", "size"]),
-        pd.read_csv(stored / "cells.csv").drop(columns=["image", "hypochromic", "size"]),
-    )
+    cells = pd.read_csv(stored / "cells.csv").drop(columns=["image", "hypochromic", "size"])
+    pd.testing.assert_frame_equal(result.cells[cells.columns], cells)
     assert visible(results) | {"run.json": b""} == visible(stored) | {"run.json": b""}
     assert result.run["grading"]["false_calls"] == then["grading"]["false_calls"]
     assert result.run["grading"]["thresholds"]["sickle"]["3+"] == {"percent": 2, "above": True}

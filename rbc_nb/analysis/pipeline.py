@@ -43,6 +43,7 @@ class Examined(NamedTuple):
 
 def _examined(columns: dict[str, np.ndarray], reading: Reading) -> Examined:
     answers = {name: getattr(reading, name) for name in ("morphology", "shape", "hypochromic")}
+    answers["inclusion"] = np.full((len(reading.shape), 3), np.nan, np.float32)
     answers["counted"] = columns["status"] == "counted"
     dtype = [(name, values.dtype, values.shape[1:]) for name, values in answers.items()]
     probabilities = np.empty(len(reading.shape), dtype)

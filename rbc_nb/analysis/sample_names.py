@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..classes import INCLUSIONS
 from ..inference.decision import decides_by_sample, name_together
 from ..inference.reading import Reading
 from ..results.schema import RunSettings, names_dtype, typed_table
@@ -18,7 +19,16 @@ class ReadPicture(NamedTuple):
     """What naming knows of one picture."""
 
     facts: dict[str, Any]  # as in its `Findings`
-    probabilities: np.ndarray  # for each cell: `morphology`, `shape`, `hypochromic`, and whether it is `counted`
+    probabilities: (
+        np.ndarray
+    )  # for each cell: `morphology`, `shape`, `hypochromic`, `inclusion`, and whether it is `counted`
+
+
+def _inclusions(probabilities: np.ndarray) -> dict[str, np.ndarray]:
+    """Each cell's likeliest inclusion, or none if its `probabilities` are NaN."""
+    confidence = probabilities.max(axis=1)
+    likeliest, assessed = np.array(INCLUSIONS)[probabilities.argmax(axis=1)], ~np.isnan(confidence)
+    return {"inclusion": np.where(assessed, likeliest, ""), "inclusion_confidence": confidence, "assessed": assessed}
 
 
 def name_sample(pictures: Sequence[ReadPicture], card: Mapping[str, Any], settings: RunSettings) -> list[np.ndarray]:
@@ -38,4 +48,5 @@ def name_sample(pictures: Sequence[ReadPicture], card: Mapping[str, Any], settin
     is_counted = cells["counted"] & (np.repeat(passed, lengths) | ~passed.any() | (not decides_by_sample(card)))
     reading = Reading(cells["morphology"], cells["shape"], cells["hypochromic"], *np.empty((2, 0)))
     names = name_together(reading, card, is_counted, 0 if settings.crops else np.arange(len(lengths)).repeat(lengths))
-    return np.split(typed_table(names, names_dtype(card["classes"])), np.cumsum(lengths[:-1], dtype=int))
+    table = typed_table(names.assign(**_inclusions(cells["inclusion"])), names_dtype(card["classes"]))
+    return np.split(table, np.cumsum(lengths[:-1], dtype=int))

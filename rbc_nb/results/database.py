@@ -42,7 +42,8 @@ class Database:
     def add_findings(self, findings: Iterable[tuple[str, Findings]]) -> None:
         """Keep the findings on some pictures, each under its key."""
         rows = ((key, *found) for key, found in findings)
-        self._commit(f"REPLACE INTO findings VALUES (?{', ?' * len(Findings._fields)})", rows)
+        parts, values = ", ".join(Findings._fields), ", ?" * len(Findings._fields)
+        self._commit(f"REPLACE INTO findings (key, {parts}) VALUES (?{values})", rows)
 
     def add_names(self, names: Iterable[tuple[str, bytes]]) -> None:
         """Keep packed tables of cells' names, each under its key."""

@@ -38,7 +38,7 @@ from rbc_nb.results.records import (
     without_paths,
     write_listing,
 )
-from .schema import MEASURED, Findings, names_dtype, pack, typed_table
+from .schema import INCLUDED, MEASURED, Findings, join_columns, names_dtype, pack, typed_table, unpack
 
 # %% ../../nbs/4_results/18_migration.ipynb #cell-5
 _COLUMNS = [
@@ -57,7 +57,8 @@ def _table(lines: str, dtype: np.dtype) -> bytes:
         name: [from_text(row[at]) if name in _TEXT else float(row[at] or "nan") for row in rows]
         for at, name in enumerate(_COLUMNS)
     }
-    return pack(typed_table(columns | {"hypochromic": [text == "true" for text in columns["hypochromic"]]}, dtype))
+    columns |= {"hypochromic": [text == "true" for text in columns["hypochromic"]], "inclusion_confidence": np.nan}
+    return pack(typed_table(columns, dtype))
 
 
 def _written(old: sqlite3.Connection, folder: Path) -> list[Written]:
@@ -91,6 +92,24 @@ def _upgrade_database(folder: OutputFolder, classes: Sequence[str]) -> None:
     draft.replace(path)
 
 # %% ../../nbs/4_results/18_migration.ipynb #cell-8
+def _with_inclusions(content: bytes) -> bytes:
+    """A packed table of names, with the columns of inclusions."""
+    if "inclusion" in ((names := unpack(content)).dtype.names or ()):
+        return content
+    return pack(join_columns(names, typed_table({"inclusion_confidence": np.full(len(names), np.nan)}, INCLUDED)))
+
+
+def _widen_database(path: Path) -> None:
+    with open_database(path, write=True) as opened:
+        database = opened.connection
+        parts = {name for _, name, *_ in database.execute("PRAGMA table_info(findings)")}
+        for part in (part for part in Findings._fields if part not in parts):
+            database.execute(f"ALTER TABLE findings ADD COLUMN {part}")
+        database.create_function("with_inclusions", 1, _with_inclusions)
+        database.execute("UPDATE names SET names = with_inclusions(names)")
+        database.commit()
+
+# %% ../../nbs/4_results/18_migration.ipynb #cell-11
 def _limit(text: str) -> dict[str, Any]:
     """A threshold such as "from 5%" or "above 20%"."""
     word, percent = text.removesuffix("%").split()
@@ -106,42 +125,52 @@ def _bind_corrections(folder: Path, listing: Listing) -> None:
             write_history(follow([], rows, lambda row: pictures.get(row.image, ""))[0], folder)
 
 
-def _upgrade_run(folder: OutputFolder, run: dict[str, Any], listing: Listing) -> None:
+def _upgraded_run(folder: Path, run: dict[str, Any], listing: Listing) -> dict[str, Any]:
+    """The contents of a run.json of format 1, as format 2 has them."""
     for limits in run["grading"]["thresholds"].values():
         limits.update({grade: _limit(text) for grade, text in limits.items()})
-    is_current = run["corrections"]["checksum"] == hashlib.sha256(read_content(folder.path / CORRECTIONS)).hexdigest()
-    run["corrections"] |= {"checksum": corrections_checksum(folder.path) if is_current else "", "missing": []}
-    run |= {"format": RESULTS_FORMAT, "listing": write_listing(listing, folder.path)}
+    is_current = run["corrections"]["checksum"] == hashlib.sha256(read_content(folder / CORRECTIONS)).hexdigest()
+    run["corrections"] |= {"checksum": corrections_checksum(folder) if is_current else "", "missing": []}
+    return run | {"listing": write_listing(listing, folder)}
+
+
+def _replace_run(folder: OutputFolder, run: dict[str, Any]) -> None:
     folder.ledger.enter([Written(RUN, checksum(folder.path / RUN), folder.group)])
-    folder.stage(RUN, [json.dumps(run, indent=2).encode(), b"\n"])
+    folder.stage(RUN, [json.dumps(run | {"format": RESULTS_FORMAT}, indent=2).encode(), b"\n"])
     folder.move_in()
 
-# %% ../../nbs/4_results/18_migration.ipynb #cell-9
+# %% ../../nbs/4_results/18_migration.ipynb #cell-12
 def upgrade(path: Path) -> None:
     """Bring the results or exports at `path` to the present format, if an earlier release wrote it."""
     state, seen = path / STATE, read_record(path / SEEN)
     unrecorded = 1 if (path / DATABASE).exists() else RESULTS_FORMAT  # exports and unfinished runs had no such record
-    if seen.get("format", unrecorded) == RESULTS_FORMAT and not (state / "pictures.json").exists():
+    formats = seen.get("format", unrecorded), finished_run(path).get("format", RESULTS_FORMAT)
+    if set(formats) == {RESULTS_FORMAT} and not (state / "pictures.json").exists():
         return
     with take_folder(path) as folder:
         run, seen = finished_run(path), read_record(path / SEEN)
         if (path / DATABASE).exists():
             _upgrade_database(folder, run.get("classes", []))
-        if seen.get("format") != RESULTS_FORMAT:
+            _widen_database(path / DATABASE)
+        if seen.get("format", 1) == 1:  # it has the names themselves, and not their hashes
             note_seen(path, seen.get("images", []), seen.get("classes", []), {})
+        else:
+            note_seen(path, [], [], seen)
         listing = {
             image: Listed(sample, without_paths(error, place), content, key, place, names=key)
             for image, (sample, error, content, key, place) in read_record(state / "pictures.json").items()
         }
-        if listing and run.get("format") != RESULTS_FORMAT:
+        if listing and run.get("format", 1) == 1:
             _bind_corrections(path, listing)
             if run:
-                _upgrade_run(folder, run, listing)
+                _replace_run(folder, _upgraded_run(path, run, listing))
+        elif run.get("format") == 2:
+            _replace_run(folder, run)
         for pattern in ("export-*.json", "draft", "state.db-shm", "erased.json", "pictures.json"):
             for leftover in state.glob(pattern):
                 leftover.unlink()
 
-# %% ../../nbs/4_results/18_migration.ipynb #cell-12
+# %% ../../nbs/4_results/18_migration.ipynb #cell-15
 @cache
 def _upgraded_copy(path: Path, run_checksum: str) -> TemporaryDirectory:
     copy = TemporaryDirectory(prefix="rbc-")

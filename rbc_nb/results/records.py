@@ -18,7 +18,7 @@ from ..errors import InputError
 from .folder import STATE
 
 # %% ../../nbs/4_results/16_records.ipynb #cell-5
-RESULTS_FORMAT = 2
+RESULTS_FORMAT = 3
 RUN, SEEN = "run.json", f"{STATE}/seen.json"
 _RUN_KEYS = {"format", "fingerprint", "settings", "classes", "grading", "corrections"}
 

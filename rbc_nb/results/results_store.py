@@ -83,7 +83,7 @@ class ResultsStore(EditableCells):
         table = pd.concat(frames, ignore_index=True)
         types = {"image": str, "hypochromic": "boolean", "area": int}
         table = table.astype({name: kind for name, kind in types.items() if name in table and not table[name].hasnans})
-        return table.replace({"size": {"": np.nan}})
+        return table.replace({name: {"": np.nan} for name in ("size", "inclusion")})
 
     def _on_corrections(self) -> dict[str, Any]:
         given = [name for cells in self.corrections.applied.values() for name in cells.values()]
