@@ -5,7 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from sklearn.decomposition import PCA
 from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
 
 from rbc_nb.data.cache import fingerprint
 from rbc_nb.data.splits import cross_validation
@@ -34,6 +39,33 @@ def test_only_the_code_that_a_model_runs_counts(tmp_path):
     assert fingerprint_after(tmp_path / "b", "-x", "+x") == original
     assert fingerprint_after(tmp_path / "c", "Doubles.'", "Twice.'  # so it is") == original
     assert fingerprint_after(tmp_path / "d", "GAIN = 2", "GAIN = 3") != original
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import steps\ndef make():\n    return steps.used(1)\n",
+        "from steps import *\ndef make():\n    return used(1)\n",
+        "def make():\n    from steps import used\n    return used(1)\n",
+        "try:\n    import absent\nexcept ImportError:\n    from steps import used\ndef make():\n    return used(1)\n",
+    ],
+)
+def test_a_users_other_module_counts_however_it_is_imported(tmp_path, code):
+    (tmp_path / "mine.py").write_text(code)
+    show = "from rbc_nb.data.code_trace import trace_code; from mine import make; print(trace_code(make))"
+    traces = []
+    for gain in ("GAIN = 2", "GAIN = 2", "GAIN = 33"):
+        (tmp_path / "steps.py").write_text(PACKAGE["steps.py"].replace("GAIN = 2", gain))
+        traces.append(subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path))
+    assert traces[0] == traces[1] != traces[2]
+
+
+def test_a_librarys_estimator_counts_by_its_kind_and_settings():
+    def models():
+        return [RandomForestClassifier(), SVC(), SVC(C=2), make_pipeline(PCA(), LogisticRegression())]
+
+    prints = [*map(fingerprint, models())]
+    assert len(set(prints)) == 4 and prints == [*map(fingerprint, models())]
 
 
 def test_a_file_counts_by_its_contents(tmp_path):

@@ -1,5 +1,8 @@
 """Preprocessing, morphology, segmentation and the scoring of detections."""
 
+import subprocess
+import sys
+
 import cv2
 import numpy as np
 import pandas as pd
@@ -168,3 +171,18 @@ def test_matching_copes_with_no_boxes():
     assert match_boxes(nothing, nothing, (9, 9)).empty
     assert match_boxes(one, nothing, (9, 9)).predicted.tolist() == ["background"]
     assert match_boxes(nothing, one, (9, 9)).label.tolist() == ["background"]
+
+
+def test_the_watershed_is_the_same_in_every_process_and_on_any_number_of_threads():
+    script = """
+import sys, zlib, cv2, numpy
+from rbc_nb.data.simulate import simulate_field
+from rbc_nb.imaging.segment import segment_field
+cv2.setNumThreads(int(sys.argv[1]))
+field, clutter = simulate_field(seed=1, shape=(301, 333)).image, []
+for size in range(1, 3000, 500):
+    clutter.append(numpy.zeros(size, numpy.uint8))  # moves the next arrays in memory
+    print(zlib.crc32(segment_field(field)))
+"""
+    runs = [subprocess.check_output([sys.executable, "-c", script, threads]) for threads in "12"]
+    assert len(set(b" ".join(runs).split())) == 1

@@ -12,6 +12,7 @@ from rbc_nb.cli import app
 from rbc_nb.data.datasets import PROJECT
 from rbc_nb.errors import InputError
 from rbc_nb.study.labs import across_labs, load_labs
+from rbc_nb.study.lineup import Lineup
 from rbc_nb.study.runner import EXPERIMENTS, run_study
 from rbc_nb.study.settings import settings_from
 from rbc_nb.study.tasks import THREE_SHAPES, load_cells, simulated_cells
@@ -62,6 +63,54 @@ def test_papermill_runs_a_users_classes_from_any_folder(tmp_path):
     predictions = pd.read_csv(tmp_path / "runs/my cells/predictions/feature_ranking.csv", dtype=str)
     assert set(predictions.label) == {"007", "'=long $1$"}
     assert accuracy(predictions).item() > 0.8
+
+
+MY_MODELS = """
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+
+
+def linear():
+    return make_pipeline(PCA(5), LogisticRegression())
+
+
+def network(n_classes):
+    import keras
+
+    layers = [keras.Input((20, 20, 3)), keras.layers.Conv2D(4, 5), keras.layers.GlobalMaxPooling2D()]
+    return keras.Sequential([*layers, keras.layers.Dense(n_classes, activation="softmax")])
+"""
+
+
+def test_a_readers_models_join_the_study_from_the_current_folder(tmp_path, monkeypatch):
+    class_folders(tmp_path / "cells", {"round": ["normal"], "long": ["sickle"]}, 10)
+    (tmp_path / "mine.py").write_text(MY_MODELS)
+    monkeypatch.chdir(tmp_path)
+    estimators = ["elm", "sklearn.ensemble:RandomForestClassifier", "sklearn.svm:SVC", "mine:linear"]
+    parameters = {"data": "cells", "folds": 2, "epochs": 1, "models": ",".join([*estimators, "mine:network"])}
+    tables = run_study(["three_shapes"], parameters)
+
+    predictions = pd.read_csv("runs/cells/predictions/three_shapes.csv")
+    assert accuracy(predictions)[estimators].min() > 0.8 and len(tables["three_shapes_accuracy"]) == 5
+    assert ((predictions.p_long + predictions.p_round - 1).abs() < 1e-3).all()
+    assert (predictions.predicted == "long")[predictions.p_long > 0.5].all()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("forest", "no model called 'forest'"),
+        ("absent:make", "No module named 'absent'"),
+        ("sklearn.svm:Absent", "Cannot load"),
+        ("sklearn.svm:", "must be a class"),
+        ("sklearn.svm:SVR", "neither a scikit-learn classifier"),
+        ("sklearn.metrics:f1_score", "could not be made"),
+    ],
+)
+def test_a_bad_model_is_named(name, message):
+    with pytest.raises(InputError, match=message):
+        Lineup(settings_from()).entry(name)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ __all__ = ['fingerprint', 'cache_path', 'load_or_compute', 'cached']
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,12 @@ def fingerprint(thing: Any) -> str:
         return fingerprint(list(thing.items()))
     if isinstance(thing, list | tuple):
         return joblib.hash(" ".join(map(fingerprint, thing)))
+    if isinstance(thing, partial):
+        return fingerprint([thing.func, thing.args, thing.keywords])
     if inspect.isfunction(thing) or inspect.isclass(thing):
         code, libraries = trace_code(thing)
-        versions = [f"{name} {getattr(import_module(name), '__version__', '')}" for name in sorted(libraries)]
+        installed = filter(find_spec, sorted(libraries))
+        versions = [f"{name} {getattr(import_module(name), '__version__', '')}" for name in installed]
         return joblib.hash("\n".join([thing.__qualname__, *code.values(), *versions]))
     if isinstance(thing, Path | str) and os.path.isfile(thing):  # noqa: PTH113 (any text may come here)
         return joblib.hash(Path(thing).read_bytes())

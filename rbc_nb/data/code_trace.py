@@ -5,19 +5,19 @@ __all__ = ['Trace', 'trace_code']
 
 # %% ../../nbs/0_data/18_code_trace.ipynb #cell-2
 import ast
+import site
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
 
 # %% ../../nbs/0_data/18_code_trace.ipynb #cell-5
-def _flatten(statement: ast.stmt) -> tuple[str, set[str]]:
-    """A statement's syntax tree as text, without docstrings, and the names that it uses."""
+def _flatten(statement: ast.stmt) -> tuple[str, set[str], list[ast.Import | ast.ImportFrom]]:
+    """A statement's syntax tree as text, without docstrings; the names that it uses; and the imports within it."""
     nodes: list = [statement]
     words, names = [], set()
     for node in nodes:  # which grow meanwhile
@@ -33,31 +33,44 @@ def _flatten(statement: ast.stmt) -> tuple[str, set[str]]:
             words.append(f"<{type(node).__name__}>")
         else:
             words.append(repr(node))
-    return " ".join(words), names
+    return " ".join(words), names, [node for node in nodes if type(node) in (ast.Import, ast.ImportFrom)]
 
 # %% ../../nbs/0_data/18_code_trace.ipynb #cell-8
 _ON_IMPORT = ""
 
 
+def _bound(statement: ast.stmt) -> list[str]:
+    """The names that a top-level statement binds."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return [statement.name]
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [alias.asname or alias.name.partition(".")[0].replace("*", _ON_IMPORT) for alias in statement.names]
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+        return []  # a docstring
+    stored = [x.id for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+    return [*stored, _ON_IMPORT] if not stored or isinstance(statement, ast.If | ast.Try) else stored
+
+
 @cache
 def _definitions(module: str) -> dict[str, list[ast.stmt]]:
-    """The top-level statements that bind each name of a module."""
-    definitions = defaultdict(list)
-    for statement in ast.parse(Path(str(import_module(module).__file__)).read_bytes()).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names = [statement.name]
-        elif isinstance(statement, ast.Import | ast.ImportFrom):
-            names = [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
-        elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
-            names = []  # a docstring
-        else:
-            bound = (x.id for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
-            names = list(bound) or [_ON_IMPORT]
-        for name in names:
+    """The top-level statements that bind each name of a module; none if it has no source."""
+    spec, definitions = find_spec(module), defaultdict(list)
+    source = Path(spec.origin).read_bytes() if spec and spec.origin and spec.origin.endswith(".py") else b""
+    for statement in ast.parse(source).body:
+        for name in _bound(statement):
             definitions[name].append(statement)
     return definitions
 
 
+@cache
+def _is_library(package: str) -> bool:
+    """Whether a top-level package is Python's, or an installed one other than ours, or is missing."""
+    if package in sys.stdlib_module_names or not (spec := find_spec(package)):
+        return True
+    place = Path(spec.origin or next(iter(spec.submodule_search_locations or []), ""))
+    return package != "rbc_nb" and any(map(place.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()]))
+
+# %% ../../nbs/0_data/18_code_trace.ipynb #cell-11
 class Trace(NamedTuple):
     """What a class or function runs."""
 
@@ -65,32 +78,46 @@ class Trace(NamedTuple):
     libraries: set[str]  # other packages, as they are imported, without Python's own
 
 
+def _follow_import(source: str, name: str, trace: Trace) -> None:
+    """Follow what `from source import name` brings in."""
+    if _is_library(package := source.partition(".")[0]):
+        trace.libraries.add(package)
+    elif name in _definitions(source):
+        _follow(source, name, trace)
+    else:
+        spec = find_spec(source)
+        whole = f"{source}.{name}" if name != "*" and spec and spec.submodule_search_locations else source
+        for module, each in [(source, _ON_IMPORT), *((whole, each) for each in _definitions(whole))]:
+            _follow(module, each, trace)
+
+
+def _imported(module: str, statement: ast.Import | ast.ImportFrom) -> list[tuple[str, str, str]]:
+    """For each thing that a statement of this module imports: its module, its name there, and its name here."""
+    if isinstance(statement, ast.Import):
+        return [(alias.name, "*", here) for alias, here in zip(statement.names, _bound(statement), strict=True)]
+    source = resolve_name("." * statement.level + (statement.module or ""), getattr(find_spec(module), "parent", ""))
+    return [(source, alias.name, here) for alias, here in zip(statement.names, _bound(statement), strict=True)]
+
+
 def _follow(module: str, name: str, trace: Trace) -> None:
     if (module, name) in trace.code or name not in _definitions(module):
         return
     trace.code[module, name] = f"{name}:"
     for statement in _definitions(module)[name]:
-        if isinstance(statement, ast.Import):
-            trace.libraries.update(alias.name.partition(".")[0] for alias in statement.names)
-            trace.code[module, name] += ast.unparse(statement)
-        elif isinstance(statement, ast.ImportFrom):
-            source = resolve_name("." * statement.level + (statement.module or ""), module.rpartition(".")[0])
-            original = next(alias.name for alias in statement.names if name in (alias.name, alias.asname))
-            trace.code[module, name] += f"{source}.{original}"
-            if (package := source.partition(".")[0]) not in ("rbc_nb", module.partition(".")[0]):
-                trace.libraries.add(package)
-            elif original in _definitions(source):
-                _follow(source, original, trace)
-            else:  # a whole module
-                for each in _definitions(f"{source}.{original}"):
-                    _follow(f"{source}.{original}", each, trace)
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            imports = [each for each in _imported(module, statement) if each[2] == name]
+            whole = isinstance(statement, ast.Import)
+            trace.code[module, name] += ast.unparse(statement) if whole else ".".join(imports[0][:2])
         else:
-            text, used = _flatten(statement)
+            text, used, inner = _flatten(statement)
+            imports = [each for within in inner for each in _imported(module, within)]
             trace.code[module, name] += text
             for each in [*used, _ON_IMPORT]:
                 _follow(module, each, trace)
+        for source, original, _ in imports:
+            _follow_import(source, original, trace)
 
-# %% ../../nbs/0_data/18_code_trace.ipynb #cell-9
+# %% ../../nbs/0_data/18_code_trace.ipynb #cell-12
 def trace_code(thing: Callable) -> Trace:
     """The code and the libraries that a class or function runs.
 
@@ -100,8 +127,12 @@ def trace_code(thing: Callable) -> Trace:
         One that was made in a notebook or within a function cannot be traced, and is always taken as new.
     """
     trace, module = Trace({}, set()), thing.__module__
-    if hasattr(sys.modules[module], "__file__") and "<" not in thing.__qualname__:
-        _follow(module, thing.__qualname__.partition(".")[0], trace)
-    else:
+    importable = module != "__main__" and getattr(sys.modules.get(module), "__spec__", None)
+    if not importable or "<" in thing.__qualname__:
         trace.code[module, thing.__qualname__] = uuid4().hex
+    elif _is_library(package := module.partition(".")[0]):
+        trace.code[module, thing.__qualname__] = module
+        trace.libraries.add(package)
+    else:
+        _follow_import(module, thing.__qualname__.partition(".")[0], trace)
     return Trace(dict(sorted(trace.code.items())), trace.libraries - sys.stdlib_module_names)

@@ -70,7 +70,9 @@ def stained(smooth: np.ndarray, view: np.ndarray) -> np.ndarray:
 def depth_map(mask: np.ndarray) -> np.ndarray:
     """Return each pixel's distance from the background, lightly smoothed."""
     distance = cv2.distanceTransform(mask.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    return gaussian_filter(np.minimum(distance, max(mask.shape)), sigma=1) * mask
+    # OpenCV's last digit varies with threads and memory addresses, and would break ties. The squares are whole numbers.
+    exact = np.sqrt(np.rint(np.minimum(distance, max(mask.shape)) ** 2))
+    return gaussian_filter(exact, sigma=1) * mask
 
 
 def _peaks(depth: np.ndarray, *, size: int = 3) -> np.ndarray:

@@ -64,14 +64,17 @@ def three_shapes_findings(predictions: pd.DataFrame, *, open_data: bool, publish
         "texture. The ensemble sees the crop as it is, and can also go by stain and neighbours, which may mark a slide "
         "and not a shape."
     )
-    if open_data:
+    models = set(predictions.model)
+    if open_data and "cnn_lstm" in models:
         yield f"{against_deo(overall)} {DEO_CAVEAT}"
     of_ensemble = leads["first"] == overall.classifier.iloc[-1]
     for rows in (leads[of_ensemble], leads[~of_ensemble]):
-        yield " ".join(who_leads(row) for _, row in rows.iterrows())
+        if len(rows):
+            yield " ".join(who_leads(row) for _, row in rows.iterrows())
     yield _hardest_class(predictions)
-    yield _shared_errors(predictions)
-    if published_folds:
+    if "best" in models:
+        yield _shared_errors(predictions)
+    if published_folds and "best" in models:
         yield from _on_published_folds(predictions)
 
 # %% ../../nbs/8_study/16_deo_findings.ipynb #cell-14

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 # %% ../../nbs/8_study/07_figures.ipynb #cell-4
 _WIDTH = 7  # inches: two columns
-_COLOURS, _MARKERS = sns.color_palette("colorblind"), "osD^vP"
+_COLOURS, _MARKERS = sns.color_palette("colorblind", 100), "osD^vPX*<>" * 10
 _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -109,7 +109,7 @@ def feature_spreads(features: pd.DataFrame, labels: Sequence[str] | np.ndarray) 
     rows = -(-features.shape[1] // 5)
     figure, axes = plt.subplots(rows, 5, figsize=(_WIDTH, rows * (1 + 0.2 * len(set(labels)))), sharey=True)
     for ax, name in zip(axes.flat, features, strict=False):
-        sns.boxplot(x=features[name].to_numpy(), y=labels, color=_COLOURS[-1], showfliers=False, ax=ax)
+        sns.boxplot(x=features[name].to_numpy(), y=labels, color=_COLOURS[9], showfliers=False, ax=ax)
         ax.set(xlabel=str(name).replace("_", " "))
         ax.locator_params(axis="x", nbins=3)
     return figure

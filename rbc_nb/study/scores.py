@@ -60,8 +60,10 @@ def macro_f1(predictions: pd.DataFrame, name: str = "f1") -> dict[str, float]:
 
 def costs(predictions: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """Median time and size, for each combination of the columns `by`. The size counts four bytes a parameter."""
-    medians = predictions.groupby(list(by), sort=False)[["fit_seconds", "predict_ms", "parameters"]].median()
-    return medians.astype({"parameters": int}).assign(megabytes=4e-6 * medians.parameters).reset_index()
+    numbers = predictions.astype({"parameters": float})  # a reader's estimator may not count its own
+    medians = numbers.groupby(list(by), sort=False)[["fit_seconds", "predict_ms", "parameters"]].median()
+    counts = medians.parameters.round().astype("Int64")
+    return medians.assign(parameters=counts, megabytes=4e-6 * medians.parameters).reset_index()
 
 # %% ../../nbs/8_study/04_scores.ipynb #cell-14
 def sign_flip_test(differences: np.ndarray) -> float:
