@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from ..data.images import to_rgb
+from ..data.levels import to_rgb
 from ..imaging.preprocess import to_grey
 
 # %% ../../nbs/7_analysis/05_profiles.ipynb #cell-5

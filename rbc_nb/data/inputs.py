@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .images import PICTURE_SUFFIXES, Scan, find_pictures, open_image, read_image, to_rgb
+from .images import PICTURE_SUFFIXES, Scan, find_pictures, open_image, read_image
+from .levels import to_rgb
 from ..errors import InputError
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-5

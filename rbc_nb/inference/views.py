@@ -7,7 +7,8 @@ __all__ = ['SIDE', 'VIEW_CELL_WIDTH', 'glass_level', 'cut_views', 'view_densitie
 import cv2
 import numpy as np
 
-from ..data.images import rescale, to_rgb
+from ..data.images import rescale
+from ..data.levels import to_rgb
 from ..imaging.preprocess import to_grey
 from ..models.store import Mix
 

@@ -14,8 +14,8 @@ import imagecodecs
 import numpy as np
 import tifffile
 
-from ..data.images import TiffWindows
 from ..data.inputs import MASK_SIGNATURE
+from ..data.tiff import TiffWindows
 from ..data.tiles import Window, is_scan
 
 # %% ../../nbs/4_results/14_masks.ipynb #cell-4
