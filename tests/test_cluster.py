@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
 import sys
@@ -63,6 +64,16 @@ def test_workers_need_not_see_the_files(client, smears, monkeypatch):
     assert list(examine_all(pictures, RunSettings(), None, client.scheduler.address)) == examine(
         pictures, RunSettings()
     )
+
+
+def test_no_path_object_is_sent(client, smears, monkeypatch):
+    """A path of one system cannot be unpickled on another."""
+    tasks, submit = [], distributed.Client.submit
+    monkeypatch.setattr(distributed.Client, "submit", lambda *a, **options: tasks.append(a[1]) or submit(*a, **options))
+    pictures = [smears / "0.jpg", smears / "notes.jpg", smears / "missing.jpg"]
+    found = list(examine_all(pictures, RunSettings(), None, client.scheduler.address))
+    assert len(tasks) == 3 and b"pathlib" not in pickle.dumps([tasks, found])
+    assert found[2] == "No such file or directory."
 
 
 def test_a_worker_with_another_model_stops_the_run(client, smears, tmp_path, monkeypatch):

@@ -20,6 +20,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.removeprefix(UPSTREAM)
         self.server.asked.append(path)
+        if fault := self.server.fault(path):
+            self.send_response(fault[0])
+            self.send_header(*fault[1:])
+            self.end_headers()
+            return
         self.send_response(200 if path in self.server.files else 404)
         self.end_headers()
         self.wfile.write(self.server.files.get(path, b""))
@@ -44,7 +49,8 @@ def server(tmp_path, monkeypatch):
         columns=["dataset", "path", "upstream_path", "bytes", "sha256"],
     ).to_csv(tmp_path / "data/manifest.csv", index=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.asked = dict(FILES), []
+        server.files, server.asked, server.fault, server.pauses = dict(FILES), [], lambda path: None, []
+        monkeypatch.setattr(datasets, "sleep", server.pauses.append)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(datasets, "PROJECT", tmp_path)
         monkeypatch.setattr(datasets, "WORKSPACE", tmp_path)
@@ -76,6 +82,31 @@ def test_a_stopped_download_goes_on_and_mends_damage(server, tmp_path):
     assert sorted(server.asked) == ["LICENSE", "pictures/2.jpg"]
 
 
+@pytest.mark.parametrize(
+    ("fault", "pauses"),
+    [
+        ((429, "Retry-After", "7"), [7, 7, 7]),
+        ((403, "Retry-After", "60"), [60, 60, 60]),
+        ((429, "Retry-After", "Fri, 01 Jan 2021 00:00:00 GMT"), [1, 2, 4]),
+        ((503, "Server", "busy"), [1, 2, 4]),
+        ((200, "Content-Length", "3"), [1, 2, 4]),  # the connection breaks before the file comes
+    ],
+)
+def test_a_host_that_throttles_is_waited_for(server, fault, pauses):
+    server.fault = lambda path: path == "pictures/2.jpg" and len(server.pauses) < 3 and fault
+    assert contents(fetch("bccd")) == FILES and server.pauses == pauses
+    assert sorted(server.asked) == ["LICENSE", "pictures/1.jpg", *["pictures/2.jpg"] * 4]
+
+
+@pytest.mark.parametrize(("retry_after", "pauses"), [("", 10), ("86400", 0)])
+def test_a_host_that_never_relents_leaves_what_has_arrived(server, retry_after, pauses):
+    server.fault = lambda path: path == "pictures/2.jpg" and (429, "Retry-After", retry_after)
+    with pytest.raises(InputError, match="(?s)what has arrived is kept.*429"):
+        fetch("bccd")
+    server.fault, server.asked = lambda path: None, []
+    assert contents(fetch("bccd")) == FILES and server.asked == ["pictures/2.jpg"] and len(server.pauses) == pauses
+
+
 def test_a_wrong_download_is_not_kept(server, tmp_path):
     server.files["LICENSE"] = b"something else"
     with pytest.raises(InputError, match="SHA256"):
@@ -88,6 +119,7 @@ def test_without_a_server_the_error_says_what_to_set(server):
     server.server_close()
     with pytest.raises(InputError, match="set RBC_DATA"):
         fetch("bccd")
+    assert server.pauses == []
 
 
 def test_a_mirror_is_checked_and_left_alone(server, tmp_path, monkeypatch):

@@ -82,6 +82,20 @@ def test_a_blank_picture_has_no_cells(shape, level):
     assert judge(np.full((*shape, 3), level, np.uint8), NOTHING).verdict == "no cells"
 
 
+@pytest.mark.parametrize("zoom", [5, 8])
+def test_very_wide_cells_are_the_same_cells(zoom):
+    image = simulate_field(seed=1, shape=(240, 320), diameter=80, look=Look()).image
+    large = cv2.resize(image, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
+    found, plain = outline(large), outline(image)
+    assert judge(large, found).verdict == "ok" and found.diameter == pytest.approx(80 * zoom, rel=0.1)
+    assert found.cells.status.value_counts().equals(plain.cells.status.value_counts())
+
+
+def test_one_huge_blot_is_not_a_smear():
+    page = cv2.circle(np.full((900, 1200, 3), 235, np.uint8), (600, 450), 300, (200, 120, 130), cv2.FILLED)
+    assert judge(page, outline(page)).verdict == "not a smear"
+
+
 def test_ink_dots_are_not_a_smear():
     page = np.full((300, 400, 3), 250, np.uint8)
     for x, y in np.ndindex(8, 6):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import cv2
+import numpy as np
 
 from .pipeline import examine
 from .provenance import provenance
@@ -48,11 +49,16 @@ def _check_worker(settings: RunSettings, expected: dict[str, Any], run: str) -> 
 
 
 def _examine_sent(
-    pictures: Sequence[Picture], contents: dict[int, bytes], settings: RunSettings, expected: dict[str, Any], run: str
+    sent: Sequence[str | np.ndarray],
+    contents: dict[int, bytes],
+    settings: RunSettings,
+    expected: dict[str, Any],
+    run: str,
 ) -> list[Findings | str]:
     """`examine`, with the `contents` that were sent in place of the files that they were read from."""
     _check_worker(settings, expected, run)
     cv2.setNumThreads(1)
+    pictures = [Path(picture) if isinstance(picture, str) else picture for picture in sent]
     with tempfile.TemporaryDirectory(prefix="rbc-") as folder:
         copies = {place: Path(folder, str(place)) for place in contents}
         for place, copy in copies.items():
@@ -111,10 +117,10 @@ def _examine_with(
     pending: deque[tuple[Future, int]] = deque()
     sizes: deque[int] = deque()
     for task in tasks:
-        contents = _contents(task)
+        contents, sent = _contents(task), [str(picture) if isinstance(picture, Path) else picture for picture in task]
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of large tasks
             future = client.submit(
-                partial(_examine_sent, task, contents, settings, expected, run), key=f"examine-{uuid4()}"
+                partial(_examine_sent, sent, contents, settings, expected, run), key=f"examine-{uuid4()}"
             )
         pending.append((future, len(task)))
         sizes.append(sum(map(len, contents.values())) + sum(getattr(picture, "nbytes", 0) for picture in task))

@@ -23,7 +23,6 @@ from ..data.inputs import Picture, load
 from ..data.tiles import BOX, Window
 from ..imaging.regions import Region
 from ..inference.frames import photo_window
-from ..inference.scale import LARGEST
 from ..inference.tracing import Outlines
 
 # %% ../../nbs/7_analysis/07_quality.ipynb #cell-5
@@ -72,7 +71,7 @@ def _cell_measures(image: np.ndarray, outlines: Outlines, photo: np.ndarray) -> 
 MOST_EDGE_WIDTH, MOST_COVER, MOST_CONTACT = 0.17, 0.74, 0.6
 _LEAST_EXPLAINED, _DARK, _BLACK, _HANDFUL = 0.45, 1.0, 2.0, 8
 _FLAT, _PRESSED, _CLOSE = 0.25, 0.25, 0.6  # limits on pallor, angularity, and cover and contact together
-_MANY = 20  # cells
+_MANY, _HUGE = 20, 375  # cells; pixels
 
 
 def _over(image: np.ndarray, outlines: Outlines, window: Window) -> tuple[float, float, float]:
@@ -103,11 +102,12 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     width, contact, roughness = across_edges(image, outlines)
     measures = {"edge_width": width, "cover": cover, "contact": contact} | _cell_measures(image, outlines, photo)
     few, is_ink = len(outlines.cells) <= _HANDFUL, density > (_BLACK if measures["pallor"] > _FLAT / 2 else _DARK)
+    is_blot = outlines.diameter > _HUGE and len(outlines.cells) < 3
     faults = {
         "out of focus": width > MOST_EDGE_WIDTH,
         "feathered end": _is_feathered_end(measures, outlines.cells.status.to_numpy()),
         "too thick": not few and (cover > MOST_COVER or contact > MOST_CONTACT),
-        "not a smear": is_ink or roughness > (0.25 if few else 0.5) or outlines.diameter > 1.5 * LARGEST,
+        "not a smear": is_ink or is_blot or roughness > (0.25 if few else 0.5),
     }
     return _rounded(next((reason for reason, found in faults.items() if found), "ok"), measures)
 

@@ -4,15 +4,18 @@
 __all__ = ['PROJECT', 'WORKSPACE', 'SERVER', 'DATASETS', 'Dataset', 'manifest', 'fetch']
 
 # %% ../../nbs/0_data/09_datasets.ipynb #cell-2
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from time import sleep
 
 import pandas as pd
 import pooch
+import requests
 from tqdm import tqdm
 
 from ..errors import InputError
@@ -107,22 +110,55 @@ def _lacking(name: str, folder: Path) -> pd.DataFrame:
     return table[[not _is_intact(folder / path, sha) for path, sha in zip(table.path, table.sha256, strict=True)]]
 
 
-def _download(name: str, wanted: pd.DataFrame, folder: Path) -> None:
-    """Download some of the manifest's rows, several at a time, under one progress bar."""
+def _retrieve(name: str, wanted: pd.DataFrame, folder: Path, progress: tqdm) -> None:
+    """Download some of the manifest's rows, several at a time, until one fails."""
     source = f"{SERVER}/{DATASETS[name].repository}/{DATASETS[name].commit}"
     downloader = pooch.HTTPDownloader(timeout=(5, 30))
     pooch.get_logger().setLevel("WARNING")
 
-    def retrieve(path: str, upstream_path: str, sha256: str, size: int) -> int:
+    def retrieve(path: str, upstream_path: str, sha256: str, size: int) -> None:
         target = folder / path
         pooch.retrieve(f"{source}/{upstream_path}", sha256, target.name, target.parent, downloader=downloader)
-        return size
+        progress.update(size)
 
-    with tqdm(desc=name, total=wanted.bytes.sum(), unit="B", unit_scale=True) as bar, ThreadPoolExecutor(8) as pool:
-        for size in pool.map(retrieve, wanted.path, wanted.upstream_path, wanted.sha256, wanted.bytes):
-            bar.update(size)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(retrieve, wanted.path, wanted.upstream_path, wanted.sha256, wanted.bytes))
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-14
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-15
+_BUSY = (429, 500, 502, 503, 504)
+_MOST_PAUSES, _LONGEST_PAUSE = 10, 3600  # in a row, with no file between them; seconds
+
+
+def _pause(error: OSError, pauses: int, was_reached: bool) -> float:
+    """How many seconds to wait after an error that follows so many pauses. It is infinite if waiting will not help."""
+    if not isinstance(error, requests.RequestException) or pauses == _MOST_PAUSES:
+        return math.inf
+    if error.response is None:
+        return 2**pauses if was_reached else math.inf
+    asked = error.response.headers.get("Retry-After", "")
+    if asked.isdecimal():
+        return int(asked) or 2**pauses
+    return 2**pauses if error.response.status_code in _BUSY else math.inf
+
+
+def _download(name: str, wanted: pd.DataFrame, folder: Path) -> None:
+    """Download some of the manifest's rows under one progress bar, with the pauses that the host needs."""
+    pauses = 0
+    with tqdm(desc=name, total=wanted.bytes.sum(), unit="B", unit_scale=True) as progress:
+        while True:
+            try:
+                return _retrieve(name, wanted, folder, progress)
+            except OSError as error:
+                if len(lacking := _lacking(name, folder)) < len(wanted):
+                    wanted, pauses = lacking, 0
+                if (seconds := _pause(error, pauses, was_reached=progress.n > 0)) > _LONGEST_PAUSE:
+                    raise
+                progress.set_postfix_str(f"the host is busy: waiting {seconds} s")
+                sleep(seconds)
+                progress.set_postfix_str("")
+                pauses += 1
+
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-17
 def fetch(name: str) -> Path:
     """The folder that holds an open data set, with every file checked.
 
@@ -151,7 +187,7 @@ def fetch(name: str) -> Path:
         except (OSError, ValueError) as error:  # the network or the disk; a wrong checksum
             now = f" It is now {mirror}, which has no such folder." if mirror else ""
             raise InputError(
-                f"Could not download {name}. Try again with a network, or set RBC_DATA to a folder that holds a copy "
-                f"of the set as {name}/ (see data/README.md).{now}\nCause: {error}"
+                f"Could not download {name}. Try again later with a network: what has arrived is kept. Or set RBC_DATA "
+                f"to a folder that holds a copy of the set as {name}/ (see data/README.md).{now}\nCause: {error}"
             ) from error
     return folder
