@@ -293,10 +293,13 @@ def study(
         ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Folder for the report.", show_default="runs/<data>")] = None,
+    rewrite: Annotated[
+        bool, typer.Option("--rewrite", help="Train nothing: write the pages again from the stored predictions.")
+    ] = False,
 ) -> None:
     """Run the study's notebooks through papermill: on simulated cells, or with -p data open, or -p data FOLDER."""
     with plain_errors():
         with needs_extra("study", "rbc study"):
             from rbc_nb.study.runner import run_study
 
-        run_study(*split_arguments(words or []), out)
+        run_study(*split_arguments(words or []), out, rewrite=rewrite)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from rbc_nb.data.datasets import PROJECT
+from rbc_nb.study.report_files import read_predictions
 from rbc_nb.study.scores import macro_f1, paired_leads, share, sign_flip_test
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
@@ -57,7 +58,7 @@ def test_models_tested_on_different_cells_are_not_paired():
     ],
 )
 def test_the_committed_tables_follow_from_the_committed_predictions(predictions, table, by):
-    rows = pd.read_csv(PROJECT / f"reports/predictions/{predictions}.csv")
+    rows = read_predictions(PROJECT / "reports", predictions)
     reported = pd.read_csv(PROJECT / f"reports/tables/{table}.csv").set_index(by).accuracy
     recomputed = rows.assign(right=100 * (rows.label == rows.predicted)).groupby(by).right.mean()
     assert recomputed[reported.index].tolist() == pytest.approx(reported.tolist(), abs=1e-3)

@@ -51,7 +51,10 @@ def test_the_quick_study_learns_and_says_that_it_is_simulated(tmp_path):
     assert all(table.data.str.contains("simulated").all() for table in tables.values())
     readme = (tmp_path / "README.md").read_text("utf-8")
     assert "SIMULATED" in readme and "InceptionV3 (frozen, random weights)" in readme
-    assert all(f"figures/{figure.name}" in readme for figure in (tmp_path / "figures").iterdir())
+    assert readme.count("![") == 3 and "published" not in readme
+    assert all(f"]({path.stem}.md)" in readme for path in EXPERIMENTS.glob("[0-9]*.ipynb"))
+    pages = "".join(page.read_text("utf-8") for page in tmp_path.glob("[0-9]*.md"))
+    assert all(f"figures/{figure.name}" in pages for figure in (tmp_path / "figures").iterdir())
 
 
 def test_papermill_runs_a_users_classes_from_any_folder(tmp_path):
@@ -83,7 +86,7 @@ def network(n_classes):
 """
 
 
-def test_a_readers_models_join_the_study_from_the_current_folder(tmp_path, monkeypatch):
+def test_a_readers_models_join_the_study_and_their_pages_can_be_rewritten(tmp_path, monkeypatch):
     class_folders(tmp_path / "cells", {"round": ["normal"], "long": ["sickle"]}, 10)
     (tmp_path / "mine.py").write_text(MY_MODELS)
     monkeypatch.chdir(tmp_path)
@@ -95,6 +98,18 @@ def test_a_readers_models_join_the_study_from_the_current_folder(tmp_path, monke
     assert accuracy(predictions)[estimators].min() > 0.8 and len(tables["three_shapes_accuracy"]) == 5
     assert ((predictions.p_long + predictions.p_round - 1).abs() < 1e-3).all()
     assert (predictions.predicted == "long")[predictions.p_long > 0.5].all()
+    paired = tables["three_shapes_paired"]
+    assert paired.inputs.notna().tolist() == (paired["first"] == "mine:network").tolist()
+
+    def written():
+        return {path: path.read_bytes() for path in tmp_path.glob("runs/cells/**/*.*") if path.suffix != ".ipynb"}
+
+    before = written()
+    assert tmp_path / "runs/cells/figures/three_shapes_saliency.png" in before
+    for gone in ("mine.py", "runs/cells/03_three_shapes.md", "runs/cells/tables/three_shapes_paired.csv"):
+        (tmp_path / gone).unlink()
+    run_study(["three_shapes"], parameters, rewrite=True)
+    assert written() == before
 
 
 @pytest.mark.parametrize(
@@ -155,8 +170,9 @@ def test_simulated_results_cannot_replace_the_committed_reports():
     assert result.exit_code == 2 and "holds results on real cells" in result.output
 
 
-def test_someone_elses_readme_is_not_overwritten(tmp_path):
-    (tmp_path / "README.md").write_text("mine")
+@pytest.mark.parametrize("page", ["README.md", "01_data.md"])
+def test_someone_elses_page_is_not_overwritten(tmp_path, page):
+    (tmp_path / page).write_text("mine")
     assert study("data", "--out", tmp_path).exit_code == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 

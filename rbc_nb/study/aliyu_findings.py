@@ -25,7 +25,7 @@ def five_morphologies_findings(predictions: pd.DataFrame, *, open_data: bool) ->
         overall = accuracies(rows, ["classifier"])
         leads = paired_leads(rows, "classifier", pairwise(overall.classifier[::-1]))
         verdicts = " ".join(who_leads(row) for _, row in leads.iterrows())
-        yield f"Mean class accuracy with {size} pictures: {estimates(overall, 'classifier')}. {verdicts}"
+        yield f"Mean class accuracy with {size} pictures: {estimates(overall, 'classifier')}. {verdicts}".strip()
     size = predictions.n_images.max()
     largest = predictions[predictions.n_images == size]
     if open_data and (comparison := against_aliyu(accuracies(largest, ["model", "classifier"]), size)):

@@ -55,9 +55,4 @@ def detection_findings(scores: pd.DataFrame) -> Iterator[str]:
     """The report's paragraphs on the U-Net against the watershed, given `detection_scores`."""
     for test, rows in main_tests(scores).groupby("test", sort=False):
         unet, watershed = (rows.set_index("model").loc[model] for model in ("unet", "watershed"))
-        outcome = "met" if unet.score >= unet.target else "missed"
-        target = f" The target of {unet.target:.0f}% is {outcome}." if unet.target > 0 else ""
-        yield (
-            f"{test} {estimate(unet, 'score')} for the U-Net, "
-            f"and {estimate(watershed, 'score')} for the paper's pipeline.{target}"
-        )
+        yield f"{test} {estimate(unet, 'score')} for the U-Net, and {estimate(watershed, 'score')} for the watershed."

@@ -27,11 +27,10 @@ def pairwise_leads(predictions: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/8_study/16_deo_findings.ipynb #cell-8
 def _shared_errors(predictions: pd.DataFrame) -> str:
-    wrong = predictions[predictions.label != predictions.predicted]
-    missed_by = wrong.groupby("image").model.transform("size")[wrong.model == "best"]
+    missed_by = predictions[predictions.label != predictions.predicted].groupby("image").model.nunique()
     return (
-        f"Of the ensemble's {len(missed_by)} errors, {(missed_by > 1).sum()} are also another model's, "
-        f"and {(missed_by == predictions.model.nunique()).sum()} are every model's."
+        f"Of the {len(missed_by)} cells that some model gets wrong, {(missed_by > 1).sum()} are missed by several, "
+        f"and {(missed_by == predictions.model.nunique()).sum()} by all."
     )
 
 
@@ -41,40 +40,30 @@ def _hardest_class(predictions: pd.DataFrame) -> str:
 
 # %% ../../nbs/8_study/16_deo_findings.ipynb #cell-11
 def _on_published_folds(predictions: pd.DataFrame) -> Iterator[str]:
-    yield (
-        f"{against_record(accuracies(predictions, ['model', 'classifier']))} The ensemble's two outline members were "
-        "added after a first version's errors on all five folds had been seen, so no fold is a clean test of it. "
-        "docs/study.md gives that first score."
-    )
+    if "best" in set(predictions.model):
+        yield against_record(accuracies(predictions, ["model", "classifier"]))
     unseen = accuracies(predictions[predictions.split != 2], ["classifier"])
-    yield (
-        "Settings were chosen in pilot runs that were validated on fold 2, which flatters that fold. "
-        f"Without it: {estimates(unseen, 'classifier')}. "
-        "The set names no patients, so none of these figures says how a model does on a new patient."
-    )
+    yield f"Without fold 2, on which settings were chosen: {estimates(unseen, 'classifier')}."
+
+
+def _clear_leads(predictions: pd.DataFrame) -> str:
+    leads = pairwise_leads(predictions)
+    clear = [who_leads(row) for _, row in leads[leads.p < 0.05].iterrows()]
+    return " ".join([f"Paired tests tell {len(clear)} of the {len(leads)} pairs of classifiers apart.", *clear])
 
 
 def three_shapes_findings(predictions: pd.DataFrame, *, open_data: bool, published_folds: bool) -> Iterator[str]:
-    """The report's paragraphs on Deo's three classifiers and the ensemble, which comes last in the predictions."""
-    overall, leads = accuracies(predictions, ["model", "classifier"]), pairwise_leads(predictions)
+    """The report's paragraphs on Deo's task, for whichever classifiers the predictions hold."""
+    overall, models = accuracies(predictions, ["model", "classifier"]), set(predictions.model)
     commonest = 100 * predictions.label.value_counts(normalize=True).max()
     yield f"Accuracy: {estimates(overall, 'classifier')}. Always naming the commonest class scores {commonest:.1f}%."
-    yield (
-        "The paper's three see the centre cell alone, redrawn in one stain and pose: its outline, and little of its "
-        "texture. The ensemble sees the crop as it is, and can also go by stain and neighbours, which may mark a slide "
-        "and not a shape."
-    )
-    models = set(predictions.model)
     if open_data and "cnn_lstm" in models:
         yield f"{against_deo(overall)} {DEO_CAVEAT}"
-    of_ensemble = leads["first"] == overall.classifier.iloc[-1]
-    for rows in (leads[of_ensemble], leads[~of_ensemble]):
-        if len(rows):
-            yield " ".join(who_leads(row) for _, row in rows.iterrows())
     yield _hardest_class(predictions)
-    if "best" in models:
+    if len(models) > 1:
+        yield _clear_leads(predictions)
         yield _shared_errors(predictions)
-    if published_folds and "best" in models:
+    if published_folds:
         yield from _on_published_folds(predictions)
 
 # %% ../../nbs/8_study/16_deo_findings.ipynb #cell-14

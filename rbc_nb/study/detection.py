@@ -123,11 +123,10 @@ def detect(fields: list[MarkedField], segmenters: Mapping[str, str | Model] | No
 
 # %% ../../nbs/8_study/12_detection.ipynb #cell-13
 _RECALLS = {"Chula": "points in a cell of their own", "Uganda": "boxed cells in one piece"}
-_TARGETS = {("Aslan", "F1"): 97.0, ("Chula", _RECALLS["Chula"]): 99.0, ("Uganda", _RECALLS["Uganda"]): 90.0}
 
 
 def detection_scores(predictions: pd.DataFrame) -> pd.DataFrame:
-    """Each score that each set allows, with its interval, its number of marks and the U-Net's target."""
+    """Each score that each set allows, with its interval and its number of marks."""
     scores = []
     for (data, model), rows in predictions[~predictions.on_edge].groupby(["data", "model"], sort=False):
         true, found = rows[rows.label == "cell"], rows[rows.predicted == "cell"]
@@ -137,8 +136,5 @@ def detection_scores(predictions: pd.DataFrame) -> pd.DataFrame:
             measures["precision"] = share(found.label == "cell", found.group, "score")
             measures["F1"] = {name: 200 * value / (100 + value) for name, value in matches.items()}
         for measure, score in measures.items():
-            target = _TARGETS.get((data, measure), np.nan) if model == "unet" else np.nan
-            scores.append(
-                {"fields": data, "measure": measure, "model": model, "n": len(true), **score, "target": target}
-            )
+            scores.append({"fields": data, "measure": measure, "model": model, "n": len(true), **score})
     return pd.DataFrame(scores).sort_values(["fields", "measure"], kind="stable", ignore_index=True)

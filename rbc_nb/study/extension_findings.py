@@ -62,7 +62,7 @@ def chula_label_findings(twice: pd.DataFrame) -> Iterator[str]:
     )
     yield (
         "The set names no slides, and many fields share one, so even the split by field lets a slide's colours hint at "
-        "its classes. The ensemble's settings were tried on cells that lie in neither test set."
+        "its classes."
     )
 
 # %% ../../nbs/8_study/18_extension_findings.ipynb #cell-11
@@ -117,5 +117,5 @@ def generalisation_findings(predictions: pd.DataFrame, *, open_labs: bool) -> It
             "The classes differ as well as the labs. In Chula and Uganda, circular is Chula's normal cells, elongated "
             "its elliptocytes and Uganda's sickle cells, and other only teardrops and burr cells; erythrocytesIDB1's "
             "other is any deformed cell. Each model was trained once, and the intervals leave out the luck of its "
-            "training set. The ensemble's design has seen erythrocytesIDB1, which may flatter it there."
+            "training set."
         )

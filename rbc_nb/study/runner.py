@@ -11,13 +11,15 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
+import nbformat
 import pandas as pd
 import papermill
 from jupyter_client.manager import KernelManager
 
 from ..data.datasets import PROJECT
 from ..errors import InputError
-from .report import check_out, read_sections
+from .report import check_out
+from .report_files import read_sections
 from .settings import SIMULATED, default_out
 
 # %% ../../nbs/8_study/10_runner.ipynb #cell-4
@@ -52,7 +54,9 @@ def _kernel() -> Iterator[KernelManager]:
         kernel.shutdown_kernel()
 
 
-def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel: KernelManager) -> None:
+def _execute(
+    notebook: Path | nbformat.NotebookNode, executed: Path, parameters: dict[str, Any], kernel: KernelManager
+) -> None:
     client = kernel.blocking_client()
     client.execute("%reset -f", reply=True, timeout=120)  # no notebook sees the last one's variables
     client.stop_channels()
@@ -73,8 +77,20 @@ def _execute(notebook: Path, executed: Path, parameters: dict[str, Any], kernel:
         raise
 
 # %% ../../nbs/8_study/10_runner.ipynb #cell-9
+def _without_training(path: Path) -> nbformat.NotebookNode:
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        if "predict" in cell.metadata.get("tags", []):
+            cell.source = "report.restore()"
+    return notebook
+
+# %% ../../nbs/8_study/10_runner.ipynb #cell-12
 def run_study(
-    notebooks: Sequence[str | Path] = (), parameters: Mapping[str, Any] | None = None, out: str | Path | None = None
+    notebooks: Sequence[str | Path] = (),
+    parameters: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    *,
+    rewrite: bool = False,
 ) -> dict[str, pd.DataFrame]:
     """Run experiment notebooks, and print their main tables.
 
@@ -86,6 +102,8 @@ def run_study(
         Each goes to the notebooks that take it.
     out
         The folder for the report, and for the executed notebooks. The default is `runs/<data>`.
+    rewrite
+        Train nothing, and write the pages again from the predictions in `out`.
 
     Returns
     -------
@@ -94,7 +112,7 @@ def run_study(
     paths, parameters = find_notebooks(notebooks), dict(parameters or {})
     data = str(parameters.get("data", SIMULATED))
     out = Path(out or parameters.get("out") or default_out(data)).expanduser()
-    check_out(out, data)
+    check_out(out, data, [path.stem for path in paths])
     taken = {path: set(papermill.inspect_notebook(path)) for path in paths}
     if unknown := set(parameters) - (known := set().union(*taken.values())):
         raise InputError(f"Unknown parameter {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}.")
@@ -103,7 +121,7 @@ def run_study(
         for number, path in enumerate(paths, start=1):
             print(f"[{number}/{len(paths)}] {path.stem}", flush=True)
             given = {name: value for name, value in (parameters | {"out": out}).items() if name in taken[path]}
-            _execute(path, out / "notebooks" / path.name, given, kernel)
+            _execute(_without_training(path) if rewrite else path, out / "notebooks" / path.name, given, kernel)
     sections = [section for name, section in read_sections(out).items() if name in {path.stem for path in paths}]
     for section in sections:
         print("".join(f"\n{headline}\n" for headline in section["headlines"]), end="")

@@ -83,12 +83,17 @@ def _margin(gains: pd.Series, groups: pd.Series) -> float:
 
 
 def paired_leads(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
-    """For each pair of values of `column`: the first's lead in accuracy, its 95% interval, and Holm's p-value."""
-    comparisons = []
+    """For each pair of values of `column`: the first's lead in accuracy, its 95% interval, and Holm's p-value.
+
+    Where two classifiers of a pair had a different `input`, the column `inputs` names both.
+    """
+    comparisons, inputs = [], []
     for pair in pairs:
         first, second = (predictions[predictions[column] == name].reset_index() for name in pair)
         if not first[["split", "image"]].equals(second[["split", "image"]]):
             raise ValueError(f"{pair[0]} and {pair[1]} were not tested on the same cells.")
+        seen = [side["input"][0] for side in (first, second)] if "input" in first and column == "classifier" else []
+        inputs.append(" against ".join(seen) if len(set(seen)) > 1 else "")
         gains = (first.label == first.predicted).astype(int) - (second.label == second.predicted)
         mean, half = 100 * gains.mean(), 100 * _margin(gains, first.group)
         comparisons.append(
@@ -96,4 +101,5 @@ def paired_leads(predictions: pd.DataFrame, column: str, pairs: Iterable[tuple[s
         )
     table = pd.DataFrame(comparisons, columns=["first", "second", "lead", "lead_low", "lead_high", "p"])
     ordered = table.p.sort_values()
-    return table.assign(p=(ordered * np.arange(len(table), 0, -1)).cummax().clip(upper=1))
+    table["p"] = (ordered * np.arange(len(table), 0, -1)).cummax().clip(upper=1)
+    return table.assign(inputs=inputs) if any(inputs) else table
