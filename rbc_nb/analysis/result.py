@@ -20,6 +20,7 @@ from ..results.details import with_details
 from ..results.folder import Unwritable
 from ..results.grading import LEAST_CELLS
 from ..results.masks import Mask
+from ..results.parasites import NOT_RULED_OUT
 from ..results.report import Report, brief
 from ..results.results_store import ResultsStore, is_behind, open_store, read_run
 
@@ -50,6 +51,15 @@ def _on_corrections(corrections: dict[str, Any]) -> list[str]:
     return lines + [_on_missing(len(missing))] * bool(missing)
 
 
+def _on_parasites(samples: pd.DataFrame) -> str:
+    found = samples.parasites.replace("", "not assessed").value_counts()
+    counts = (
+        f"{name} in {found[name]:,}" for name in ("present", "doubtful", "none found", "not assessed") if name in found
+    )
+    caution = f" {NOT_RULED_OUT}" * ("none found" in found or "doubtful" in found)
+    return f"Parasites, of {count_of(len(samples), 'sample')}: {', '.join(counts)}.{caution}"
+
+
 def summary(report: Report) -> str:
     """What a `report` counted, left out, graded and corrected, in a few lines."""
     images, samples = report.images, report.samples
@@ -61,7 +71,9 @@ def summary(report: Report) -> str:
     first = f"{counted} Left out: {left_out}. {graded}{why}" if left_out else f"{counted} {graded}{why}"
     like_crops = (images.cells <= 2) & (images.width * images.height < _CROP_PIXELS).fillna(False)
     hint = not report.run["settings"]["crops"] and like_crops.mean() > 0.5
-    return "\n".join([first, *[_ON_CROPS] * int(hint), *_on_corrections(report.run["corrections"])])
+    return "\n".join(
+        [first, _on_parasites(samples), *[_ON_CROPS] * int(hint), *_on_corrections(report.run["corrections"])]
+    )
 
 # %% ../../nbs/7_analysis/09_result.ipynb #cell-7
 class _LiveResults:
@@ -140,6 +152,13 @@ class Analysis(_LiveResults):
             with self.stored() as stored:
                 self._cells = {state: stored.cells(stored.listing)}
         return self._cells[state]
+
+    @property
+    def others(self) -> pd.DataFrame:
+        """A row for each white cell, nucleated red cell and platelet, as in others.csv."""
+        self._current()
+        with self.stored() as stored:
+            return stored.others(stored.listing)
 
     @property
     def failed(self) -> pd.DataFrame:

@@ -52,7 +52,7 @@ class Review(_Widget):
     """The widget in which cells are corrected, on a `session`."""
 
     _esm = _script("review.js")
-    _requests = ("setup", "gallery", "tiles", "field", "refresh", "correct", "undo", "settle")
+    _requests = ("setup", "gallery", "tiles", "field", "spot", "refresh", "correct", "undo", "settle")
 
     def __init__(self, session: ReviewSession) -> None:
         super().__init__(session)

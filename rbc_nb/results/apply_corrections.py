@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..classes import MORPHOLOGIES, NOT_A_CELL, SHAPE_OF, match_class
+from ..classes import MORPHOLOGIES, NOT_A_CELL, OTHER_CELLS, SHAPE_OF, match_class
 from ..data.files import from_text
 from ..data.points import parse_points
 from ..data.sheets import PictureNames, parse_sheet
 from ..errors import InputError
+from .film_corrections import FILM_NAMES, NO_CELL, Place, Spot, film_name
 
 # %% ../../nbs/4_results/06_apply_corrections.ipynb #cell-5
 CORRECTIONS = "corrections.csv"
@@ -63,7 +64,8 @@ def read_corrections(content: bytes, path: Path, known: Known) -> list[Correctio
     if is_blank(content):
         return []
     rows = parse_sheet(content, path, FIELDS).table
-    points = parse_points(rows, path, known.pictures, [*known.classes, *MORPHOLOGIES], crops=known.crops)
+    names = [*known.classes, *MORPHOLOGIES, *(name for name in FILM_NAMES if film_name(name, known.classes))]
+    points = parse_points(rows, path, known.pictures, names, crops=known.crops)
     points["written"] = [from_text(name) for name in rows.image[points.index]]
     return [Correction(*point) for point in points.itertuples(name=None)]
 
@@ -71,29 +73,43 @@ def read_corrections(content: bytes, path: Path, known: Known) -> list[Correctio
 class Matched(NamedTuple):
     """Corrections, sorted by what they lie on."""
 
-    rows: dict[tuple[str, int], list[Correction]]  # all that lie on each picture's cell
-    applied: dict[str, dict[int, str]]  # each picture's corrected cells, and what they are
+    rows: dict[tuple[str, Place], list[Correction]]  # all that lie on each place of a picture
+    applied: dict[str, dict[int, str]]  # each picture's corrected red cells, and their class or NOT_A_CELL
+    film: dict[str, dict[Place, str]]  # each picture's corrected inclusions and other cells
     unused: list[tuple[Correction, str]]  # with the reason
 
 
+def _enter(matched: Matched, row: Correction, place: Place, classes: Collection[str]) -> None:
+    """Enter the `row` that holds at a `place`."""
+    name, of_film = row.morphology, "" if row.morphology in classes else film_name(row.morphology, classes)
+    if isinstance(place, int) and place > 0:
+        if not (of_film or name == NOT_A_CELL or name in classes):
+            matched.unused.append((row, f"this model has no class {name}"))
+            return
+        matched.applied[row.image][place] = NOT_A_CELL if of_film else name
+        if of_film:
+            matched.film[row.image][place] = of_film
+    elif isinstance(place, Spot) and of_film not in OTHER_CELLS:
+        matched.unused.append((row, NO_CELL))
+    else:
+        matched.film[row.image][place] = of_film or NOT_A_CELL
+
+
 def match(
-    corrections: Iterable[Correction], classes: Collection[str], locate: Callable[[Correction], int | str]
+    corrections: Iterable[Correction], classes: Collection[str], locate: Callable[[Correction], Place | str]
 ) -> Matched:
-    """Match `corrections` to cells of a model's `classes`. `locate` gives the cell under one, or why there is none."""
-    matched = Matched({}, defaultdict(dict), [])
+    """Match `corrections` to cells of a model's `classes`. `locate` gives the place of one, or why there is none."""
+    matched = Matched({}, defaultdict(dict), defaultdict(dict), [])
     for correction in corrections:
         if isinstance(cell := locate(correction), str):
             matched.unused.append((correction, cell))
         else:
             matched.rows.setdefault((correction.image, cell), []).append(correction)
-    for (image, cell), (*earlier, last) in matched.rows.items():
+    for (_, cell), (*earlier, last) in matched.rows.items():
         overruled = f"row {last.row} calls the same cell {last.morphology}"
         matched.unused.extend((other, overruled) for other in earlier if other.morphology != last.morphology)
-        if last.morphology == NOT_A_CELL or last.morphology in classes:
-            matched.applied[image][cell] = last.morphology
-        else:
-            matched.unused.append((last, f"this model has no class {last.morphology}"))
-    return matched._replace(applied=dict(matched.applied), unused=sorted(matched.unused))
+        _enter(matched, last, cell, classes)
+    return Matched(matched.rows, dict(matched.applied), dict(matched.film), sorted(matched.unused))
 
 # %% ../../nbs/4_results/06_apply_corrections.ipynb #cell-11
 def apply_corrections(cells: np.ndarray, given: Mapping[int, str]) -> np.ndarray:

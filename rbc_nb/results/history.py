@@ -33,6 +33,7 @@ class HistoryEntry(NamedTuple):
     image: str  # the `name_hash` of the name that this meant
     picture: str  # the checksum of the picture that it was made on; empty until there is one
     state: str = PRESENT
+    of_inclusion: bool = False  # whether a row without a class took back an inclusion
 
 
 def read_history(folder: Path) -> list[HistoryEntry]:
@@ -86,8 +87,9 @@ def _recognise(
 
 def _without_repeats(entries: Sequence[HistoryEntry]) -> list[HistoryEntry]:
     """The entries, less each that is not present and has a later twin."""
-    last = {entry[:-1]: place for place, entry in enumerate(entries)}
-    return [entry for place, entry in enumerate(entries) if entry.state == PRESENT or last[entry[:-1]] == place]
+    twins = [(entry[:-2], entry.of_inclusion) for entry in entries]
+    last = {twin: place for place, twin in enumerate(twins)}
+    return [entry for place, entry in enumerate(entries) if entry.state == PRESENT or last[twins[place]] == place]
 
 # %% ../../nbs/4_results/17_history.ipynb #cell-8
 def follow(

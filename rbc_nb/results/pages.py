@@ -15,9 +15,12 @@ import jinja2
 
 from ..classes import TRAITS, class_key
 from ..data.inputs import count_of
+from .area_spread import AREA_STEP
 from .defects import is_implausible
 from .drawing import UNCOUNTED, Mark, marks
+from .film_gallery import FILM_MARKS
 from .grading import GRADES, LEAST_CELLS, Rules
+from .parasites import NOT_RULED_OUT, ParasiteRules
 from .schema import NORMAL_UM
 from .summary import not_assessed
 
@@ -33,6 +36,7 @@ def templates() -> jinja2.Environment:
     loaded.auto_reload, loaded.bytecode_cache = False, jinja2.FileSystemBytecodeCache()
     loaded.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     loaded.globals |= {"GRADES": GRADES, "LEAST_CELLS": LEAST_CELLS, "NORMAL_UM": NORMAL_UM}
+    loaded.globals |= {"AREA_STEP": AREA_STEP, "FILM_MARKS": FILM_MARKS, "NOT_RULED_OUT": NOT_RULED_OUT}
     loaded.globals["UNCOUNTED"] = list(UNCOUNTED.values())
     loaded.filters |= {"count_of": count_of, "css_text": _css_text, "not_assessed": not_assessed}
     loaded.filters["number"], loaded.tests["implausible"] = "{:,}".format, is_implausible
@@ -56,6 +60,11 @@ class Method:
     def text(self) -> str:
         """All its fields, as JSON."""
         return json.dumps(asdict(self))
+
+    @cached_property
+    def parasite_rules(self) -> ParasiteRules | None:
+        """How parasites were judged, if they were looked for."""
+        return ParasiteRules(**self.rules.parasites) if self.rules.parasites else None
 
     @cached_property
     def traits(self) -> list[str]:

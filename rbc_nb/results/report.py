@@ -15,8 +15,10 @@ import pandas as pd
 
 from ..classes import NOT_A_CELL
 from .apply_corrections import ON_ANOTHER_PICTURE
+from .area_spread import area_histogram
 from .defects import spoilt_classes
 from .drawing import Mark, Sketch, data_url, overlay
+from .film_gallery import FILM_MARKS, film_cells
 from .folder import OutputFolder
 from .grading import Rules
 from .legend import scale_bar
@@ -92,6 +94,10 @@ class Report:
         """The picture with this name, and its outlines."""
         return Sketch(self.recall(image, "jpeg"), json.loads(self.recall(image, "outlines")))
 
+    def close_ups(self, image: str) -> dict[str, str]:
+        """The close-ups of the picture with this name."""
+        return json.loads(self.recall(image, "close_ups") or "{}")
+
 # %% ../../nbs/4_results/13_report.ipynb #cell-9
 def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) -> ShownPicture:
     """What a page needs of a `report`'s `picture`, in a sample that counts some classes `from_fewer` pictures."""
@@ -109,7 +115,14 @@ def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) 
         traits=[bits[own] * (status == "counted") for own, status in zip(traits, statuses, strict=True)],
         sure=[round(100 * confidence) for confidence in cells["morphology_confidence"].tolist()],
         corrected={at: names[at] * (statuses[at] != NOT_A_CELL) for at in cells["corrected"].nonzero()[0].tolist()},
+        film=film_cells(cells, report.recall(image, "others")),
     )
+
+
+def _area_bars(report: Report, pictures: Iterable[Row]) -> list[int]:
+    tables = (report.recall(row["image"], "cells") for row in pictures if row["quality"] == "ok")
+    areas = [cells["area"][cells["status"] == "counted"] for cells in tables]
+    return area_histogram(areas, crops=report.run["settings"]["crops"])
 
 # %% ../../nbs/4_results/13_report.ipynb #cell-10
 def sample_pages(report: Report) -> Iterator[SamplePage]:
@@ -128,7 +141,9 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
             *(report.method, summary, left_out[name], unused[name], missing[name]),
             pictures=[shown_picture(report, row, from_fewer) for row in viewable[name]],
             sources=[analysed_by, *(row["checksum"] for row in viewable[name])],
+            areas=_area_bars(report, viewable[name]),
             sketch_of=report.sketch,
+            close_ups_of=report.close_ups,
         )
 
 # %% ../../nbs/4_results/13_report.ipynb #cell-13
@@ -163,11 +178,13 @@ def _figures(report: Report, pictures: Iterable[Row]) -> dict[str, Any]:
     figures = []
     for picture in pictures:
         shown = shown_picture(report, picture)
-        marks = [report.method.marks[kind] for kind in shown.kinds]
-        url, size = data_url(overlay(report.sketch(shown.name), shown.width, marks)), picture["pixel_size"]
+        marks = [report.method.marks[kind] for kind in shown.kinds] + [FILM_MARKS[cell.kind] for cell in shown.film]
+        drawing = report.sketch(shown.name)
+        drawing.outlines.extend(cell.outline for cell in shown.film)
+        url, size = data_url(overlay(drawing, shown.width, marks)), picture["pixel_size"]
         figures.append(_Figure(picture, url, marks, scale_bar(100, size * shown.width / 100) if size > 0 else None))
     drawn = {mark for figure in figures for mark in figure.marks}
-    return {"figures": figures, "key": [mark for mark in report.method.marks if mark in drawn]}
+    return {"figures": figures, "key": [mark for mark in (*report.method.marks, *FILM_MARKS.values()) if mark in drawn]}
 
 
 def _sort_keys(summary: Summary) -> dict[str, Any]:
@@ -175,6 +192,7 @@ def _sort_keys(summary: Summary) -> dict[str, Any]:
     return {
         "lines": [(line.percent, line.share, line.interval, line.verdict) for line in summary.lines],
         "diameter": row["diameter_um"] if row["diameter_um"] > 0 else None,
+        "parasites": row["parasites"],
         **{"sickle": row["sickle_cells"], "cells": row["cells"], "pictures": row["images"]},
     }
 

@@ -15,8 +15,10 @@ import numpy as np
 from ..classes import NOT_A_CELL
 from ..errors import InputError
 from .apply_corrections import Matched
-from .drawing import NOT_COUNTED, UNCOUNTED, data_url, marks
-from .galleries import Galleries, cut_tiles
+from .drawing import NOT_COUNTED, UNCOUNTED, Mark, data_url, marks
+from .film_corrections import INCLUSION_OF, Spot
+from .film_gallery import FILM_MARKS
+from .galleries import Galleries, cut_tiles, outlines_of
 from .results_store import ResultsStore, open_store
 from .running_totals import RunningTotals, shown_findings
 from .updater import Updater, give_way
@@ -37,7 +39,7 @@ class FollowedFolder:
         self.updater.reading = stored.reading()
         self.corrections: Matched = stored.corrections
         self.vanished = [f"{row.image} at {row.x}, {row.y}: {row.morphology}" for row in stored.missing_rows()]
-        self.galleries.follow(self.corrections)
+        self.galleries.follow(stored)
 
     @contextmanager
     def open(self, *, editing: bool = False) -> Iterator[ResultsStore]:
@@ -66,6 +68,11 @@ class FollowedFolder:
         }
 
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-8
+_FILM_MARKS = FILM_MARKS | {
+    name: Mark(name.replace("_", " "), "#777777") for name in INCLUSION_OF if name not in FILM_MARKS
+}
+
+
 class Viewer(FollowedFolder):
     """Answers the requests that change nothing. Cells, kinds and pictures are numbered as in `Galleries`."""
 
@@ -75,8 +82,11 @@ class Viewer(FollowedFolder):
 
     def setup(self) -> dict[str, Any]:
         """What never changes: the marks of the classes, and the pictures."""
+        classes, removed, film = self.galleries.classes, self.galleries.removed, self.galleries.film_kinds
         return {
-            "marks": [*marks(self.galleries.classes[:-1])[: -len(NOT_COUNTED)], UNCOUNTED[NOT_A_CELL]],
+            "marks": [*marks(classes[:removed])[:removed], UNCOUNTED[NOT_A_CELL], *map(_FILM_MARKS.get, film)],
+            "removed": removed,
+            "film": film,
             "uncounted": {status: mark.name for status, mark in NOT_COUNTED.items()},
             "pictures": list(self.galleries.pictures.itertuples(name=None)),
         }
@@ -87,32 +97,49 @@ class Viewer(FollowedFolder):
             return self.galleries.gallery(kind, sample)
 
     def tiles(self, cells: list[int]) -> list[dict[str, Any]]:
-        """Some `cells`, each with a small picture."""
+        """Some `cells`, each with a small picture, and with its close-up if it has one."""
         with self.open() as stored:
-            urls = cut_tiles(stored, self.galleries.cells.iloc[cells])
-        return [cell | {"url": url} for cell, url in zip(self.galleries.describe(cells), urls, strict=True)]
+            urls = cut_tiles(stored, rows := self.galleries.cells.iloc[cells])
+            large = {image: json.loads(stored.found(image, "close_ups") or "{}") for image in set(rows.image)}
+        return [
+            cell | {"url": url, "closeUp": large[row.image].get(f"{row.x} {row.y}")}
+            for cell, url, row in zip(self.galleries.describe(cells), urls, rows.itertuples(), strict=True)
+        ]
 
     def field(self, picture: int) -> dict[str, Any]:
         """A `picture` with its cells and their outlines."""
         image = self.galleries.pictures.index[picture]
         with self.open() as stored:
-            url, outlines = data_url(stored.found(image, "jpeg")), json.loads(stored.found(image, "outlines"))
+            url, cells = data_url(stored.found(image, "jpeg")), self.galleries.in_picture(picture).tolist()
+            outlines = outlines_of(stored, image, self.galleries.cells.iloc[cells])
             sizes = {name: stored.facts(image)[name] for name in ("width", "height", "diameter")}
-        cells = self.galleries.describe(self.galleries.in_picture(picture).tolist())
-        return sizes | {"picture": picture, "url": url, "outlines": outlines, "cells": cells}
+        return sizes | {"picture": picture, "url": url, "outlines": outlines, "cells": self.galleries.describe(cells)}
+
+    def spot(self, picture: int, x: int, y: int) -> dict[str, Any]:
+        """A point of a `picture` where nothing was found, as a cell that can be given a kind."""
+        image = self.galleries.pictures.index[picture]
+        with self.open() as stored:
+            stored.locate([(image, x, y)])
+            if not isinstance(spot := stored.place((image, x, y), NOT_A_CELL), Spot):
+                raise InputError("A cell can be added only on bare glass.")
+            self.galleries.add_spots([(image, spot)], stored)
+            self.galleries.follow(stored)
+        return self.galleries.describe([self.galleries.spots[image, spot]])[0]
 
     def refresh(self, cells: list[int], picture: int) -> dict[str, Any]:
         """What a person has given some `cells` by now, and the shares and grades of a `picture`'s sample."""
         samples = self.galleries.pictures["sample"]
         with self.open() as stored:
             summary = self._totals.summary(stored, samples.index[samples == samples.iloc[picture]].tolist())
-        return {"given": self.galleries.given_to(cells), "findings": shown_findings(summary)}
+        given, included = (self.galleries.given_to(cells, of_inclusion=which) for which in (False, True))
+        return {"given": given, "included": included, "findings": shown_findings(summary)}
 
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-11
 class _Change(NamedTuple):
     cell: int
     before: str  # what the file called it, which may be a class that this model lacks
     after: int | None
+    of_inclusion: bool
 
 
 class ReviewSession(Viewer):
@@ -122,18 +149,24 @@ class ReviewSession(Viewer):
         super().__init__(folder, fingerprint)
         self.changes: list[_Change] = []
 
-    def _save(self, cell: int, name: str, seen: int | None) -> str | None:
+    def _save(self, cell: int, name: str, seen: int | None, of_inclusion: bool) -> str | None:
         """Give a cell a class, or "" for none. Return the one that it had, or None if that was not the kind `seen`."""
-        image, number, x, y = (self.galleries.cells[column].iat[cell] for column in ("image", "cell", "x", "y"))
+        image, x, y = (self.galleries.cells[column].iat[cell] for column in ("image", "x", "y"))
+        place = self.galleries.place(cell, of_inclusion=of_inclusion)
         with self.open(editing=True) as stored:
-            if self.galleries.given_to([cell]) != [seen]:
+            if self.galleries.given_to([cell], of_inclusion=of_inclusion) != [seen]:
                 return None
-            rows = self.corrections.rows.get((image, number), [])
+            rows = self.corrections.rows.get((image, place), [])
+            stored.locate([point := (image, int(x), int(y))])
+            if name and stored.place(point, name) != place:
+                raise InputError("Not recorded: only a red cell can be given that name.")
             if (before := rows[-1].morphology if rows else "") != name:
-                stored.correct({(image, number): (int(x), int(y), name)})
+                stored.correct({(image, place): (*point[1:], name)})
         return before
 
-    def correct(self, cell: int, kind: int | None, seen: int | None = None) -> dict[str, Any]:
+    def correct(
+        self, cell: int, kind: int | None, seen: int | None = None, of_inclusion: bool = False
+    ) -> dict[str, Any]:
         """Correct a cell, unless it has been changed since it was seen. Return it as it now is.
 
         Parameters
@@ -144,10 +177,12 @@ class ReviewSession(Viewer):
             Its new class, or None for the model's.
         seen
             The kind that it had been given when the reviewer judged it, or None.
+        of_inclusion
+            The change is to a red cell's inclusion, and not to its name.
         """
         name = "" if kind is None else self.galleries.classes[kind]
-        if (before := self._save(cell, name, seen)) is not None and before != name:
-            self.changes.append(_Change(cell, before, kind))
+        if (before := self._save(cell, name, seen, of_inclusion)) is not None and before != name:
+            self.changes.append(_Change(cell, before, kind, of_inclusion))
         return self.galleries.describe([cell])[0]
 
     def undo(self) -> dict[str, Any] | None:
@@ -155,7 +190,8 @@ class ReviewSession(Viewer):
         if not self.changes:
             return None
         undone = self._save(*self.changes[-1]) is not None
-        return self.galleries.describe([self.changes.pop().cell])[0] | {"undone": undone}
+        cell, *_, of_inclusion = self.changes.pop()
+        return self.galleries.describe([cell])[0] | {"undone": undone, "ofInclusion": of_inclusion}
 
     def settle(self, restore: bool, seen: list[str]) -> None:
         """Either `restore` the vanished corrections or let them go, if they are the ones that were `seen`."""

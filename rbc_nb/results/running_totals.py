@@ -25,7 +25,9 @@ class RunningTotals:
 
     def summary(self, stored: ResultsStore, images: Sequence[str]) -> Summary:
         """Sum up some `images` of the `stored` results, which are all those of one sample but the copies."""
-        applied = {image: stored.corrections.applied.get(image, {}) for image in images}
+        applied = {
+            image: (stored.corrections.applied.get(image), stored.corrections.film.get(image)) for image in images
+        }
         if changed := [image for image in images if self._applied.get(image) != applied[image]]:
             self._rows = pd.concat([self._rows.drop(changed, errors="ignore"), stored.count(changed).set_axis(changed)])
             self._applied |= applied
@@ -40,10 +42,20 @@ def _grade(line: Line) -> str:
     return f"grade {line.grade}" if line.grade else line.verdict
 
 
+def _film_lines(summary: Summary) -> list[dict[str, Any]]:
+    found, share = summary.row["parasites"], summary.parasitaemia
+    lines = [("parasite", share and f"{share[0]}%", found or NOT_ASSESSED)]
+    lines += [(label, count, "" if count else NOT_ASSESSED) for label, count in summary.other_cells.values()]
+    return [
+        {"name": name, "share": text or "", "grade": word, "raised": word == "present"} for name, text, word in lines
+    ]
+
+
 def shown_findings(summary: Summary) -> dict[str, Any]:
     """What the widget shows of a sample's `summary`: a headline, and each class's share and grade."""
     row = summary.row
     headline = f"{count_of(row['cells'], 'counted cell')}. Sickle cells: {row['sickle_cells'] or NOT_ASSESSED}."
+    headline += f" Parasites: {row['parasites'] or NOT_ASSESSED}."
     if row["cells_needed"]:
         headline += f" Grades need {count_of(row['cells_needed'], 'more cell')}."
     lines = [
@@ -55,4 +67,4 @@ def shown_findings(summary: Summary) -> dict[str, Any]:
         }
         for line in summary.lines
     ]
-    return {"sample": summary.name, "headline": headline, "lines": lines}
+    return {"sample": summary.name, "headline": headline, "lines": lines, "film": _film_lines(summary)}

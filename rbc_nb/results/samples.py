@@ -13,8 +13,11 @@ import pandas as pd
 
 from ..classes import SIZES, match_class
 from .defects import find_defects, is_implausible, spoilt_classes
-from .grading import ICSH, LEAST_CELLS, Grade, Rules, read_thresholds
+from .film_counts import OTHER_TALLIES
+from .film_samples import FILM_COLUMNS, FILM_FIGURES, film_column, film_row
+from .grading import ICSH, LEAST_CELLS, Grade, Rules, finding, read_thresholds
 from .notes import note, with_causes
+from .parasites import ParasiteRules
 from .schema import RunSettings
 from .shares import interval
 from .tables import OTHER_COUNTS, SICKLE_UNCOUNTED
@@ -74,26 +77,20 @@ def _unseen(evidence: Mapping[str, tuple[int, int, int | None]], sickle: str, ru
     return {
         name: [f"the model misses {rules.misses[name]:.0f}% of them"]
         for name, (hits, cells, _) in evidence.items()
-        if name in rules.thresholds and (cells >= LEAST_CELLS or (name == sickle and not hits))
+        if (name in rules.thresholds and cells >= LEAST_CELLS) or (name == sickle and not hits)
         if rules.could_miss(name, hits, cells)
     }
 
 
-def _uncounted_sickle_cells(images: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
-    """How many sickle cells a person named in each picture that its sample does not count."""
-    left_out = images.get(f"corrected_{match_class('sickle', names)}", 0) * (images.quality != "ok")
-    return (images[SICKLE_UNCOUNTED] + left_out).to_numpy()
+def _named_uncounted(images: pd.DataFrame, uncounted: str, corrected: str) -> np.ndarray:
+    """How many cells of a class a person named in each picture that its sample does not count, from two columns."""
+    return (images[uncounted] + images.get(corrected, 0) * (images.quality != "ok")).to_numpy()
 
 
-def _sickle_finding(row: Mapping[str, Any], pictures: _Columns, name: str, rules: Rules, spoilt: Causes) -> str:
-    if row[SICKLE_UNCOUNTED]:
-        return "present"
-    if not name:
-        return ""
-    if not row[f"count_{name}"]:
-        return "" if name in spoilt or rules.could_miss(name, 0, row["cells"]) else "none found"
-    in_doubt = name in spoilt or rules.doubtful(name, *_evidence(row, pictures, name))
-    return "doubtful" if in_doubt and not row[f"corrected_{name}"] else "present"
+def _sickle_finding(row: Mapping[str, Any], name: str, *, in_doubt: bool, unassessed: Causes) -> str:
+    named = row[SICKLE_UNCOUNTED] + row.get(f"corrected_{name}", 0)
+    called, could_miss = row.get(f"count_{name}", 0), not name or name in unassessed
+    return finding(named=named, called=called, in_doubt=in_doubt, could_miss=could_miss)
 
 # %% ../../nbs/4_results/23_samples.ipynb #cell-11
 def _sample_row(
@@ -111,20 +108,18 @@ def _sample_row(
     for name in own:
         row |= _pooled(own[name], [name])
     counted = [name for name in names if f"count_{name}" in row]
-    sickle, evidence = (
-        match_class("sickle", counted) or "",
-        {name: _evidence(row, own.get(name, pictures), name) for name in counted},
-    )
+    sickle = match_class("sickle", counted) or ""
+    evidence = {name: _evidence(row, own.get(name, pictures), name) for name in counted}
     spoilt = {name: causes[name] for name in counted if name in causes and name not in own}
     unassessed = _unseen(evidence, sickle, rules) | spoilt
     barred = [*unassessed, *(SIZES if is_implausible(row["diameter_um"]) else ())]
-    grades = {}
+    grades, in_doubt = {}, not sickle or sickle in spoilt or rules.doubtful(sickle, *evidence[sickle])
     for name in (name for name in graded if name in counted and name not in barred):
         hits, cells, places = evidence[name]
         grades[name] = rules.grade(name, hits, cells, row.get(f"corrected_{name}", 0), places)
     row |= {f"grade_{name}": grades.get(name, Grade("")).given for name in graded} | {
         "images": len(pictures["cells"]),
-        "sickle_cells": _sickle_finding(row, own.get(sickle, pictures), sickle, rules, spoilt),
+        "sickle_cells": _sickle_finding(row, sickle, in_doubt=in_doubt, unassessed=unassessed),
         "held_back": ", ".join(name for name, grade in grades.items() if grade.held_back),
         "not_assessed": with_causes(unassessed),
         "from_fewer_pictures": with_causes({name: causes[name] for name in counted if name in own}),
@@ -133,29 +128,39 @@ def _sample_row(
     return row | {"note": note(row, grades, rules, settings)}
 
 # %% ../../nbs/4_results/23_samples.ipynb #cell-12
+def _sample_columns(names: Sequence[str], graded: Sequence[str], tallies: Sequence[str]) -> list[str]:
+    return [
+        *("sample", "images", "cells", *(f"pct_{name}{end}" for name in names for end in _ENDS)),
+        *("diameter_um", "diameter_um_sd", *(f"grade_{name}" for name in graded), "sickle_cells", "held_back"),
+        *("not_assessed", "from_fewer_pictures", "cells_needed", "images_left_out", *tallies, SICKLE_UNCOUNTED),
+        *(*(film_column(name, names) for name in FILM_COLUMNS), "note"),
+    ]
+
+
 def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> pd.DataFrame:
     """Pool the pictures of `image_table` into a row for each sample, with 95% intervals and grades."""
     names = [column.removeprefix("count_") for column in images if column.startswith("count_")]
     graded = [name for name in read_thresholds(ICSH) | rules.thresholds if name in names]
     tallies = [*OTHER_COUNTS, *(column for column in images if column.startswith(("count_", "corrected_", "places_")))]
-    figures = {name: images[name].to_numpy(float) for name in ("cells", "diameter_um", "diameter_um_sd", *tallies)}
+    numeric = ("cells", "diameter_um", "diameter_um_sd", *tallies, *FILM_FIGURES)
+    figures = {name: images[name].to_numpy(float) for name in numeric}
     spoilt_by = cache(partial(spoilt_classes, defects=rules.defects, classes=names))
     defects = find_defects(images, rules.defects)  # anew, since the rows may have been counted a few at a time
     figures["spoilt"], usable = np.array([*map(spoilt_by, defects)]), (images.quality == "ok").to_numpy()
-    columns = [
-        *("sample", "images", "cells", *(f"pct_{name}{end}" for name in names for end in _ENDS)),
-        *("diameter_um", "diameter_um_sd", *(f"grade_{name}" for name in graded), "sickle_cells", "held_back"),
-        *("not_assessed", "from_fewer_pictures", "cells_needed", "images_left_out", *tallies, SICKLE_UNCOUNTED, "note"),
-    ]
-    rows, uncounted = [], _uncounted_sickle_cells(images, names)
+    figures["film_not_assessed"], rows = images.film_not_assessed.to_numpy(object), []
+    sickle_cells = _named_uncounted(images, SICKLE_UNCOUNTED, f"corrected_{match_class('sickle', names)}")
+    parasites = _named_uncounted(images, "parasitised_uncounted", "parasitised_corrected")
+    columns, on_parasites = _sample_columns(names, graded, tallies), ParasiteRules(**rules.parasites)
     for sample, members in images.groupby("sample", sort=False).indices.items():
         used = members[usable[members]]
         known = {
             "sample": sample,
             "images_left_out": len(members) - len(used),
-            SICKLE_UNCOUNTED: int(uncounted[members].sum()),
+            SICKLE_UNCOUNTED: int(sickle_cells[members].sum()),
         }
         pictures = {name: values[used] for name, values in figures.items()}
         row = _sample_row(known, pictures, names, graded, rules, settings)
+        film, said = film_row(pictures, int(parasites[members].sum()), on_parasites, crops=settings.crops)
+        row |= {film_column(name, names): film[name] for name in film} | {"note": f"{row['note']} {said}".strip()}
         rows.append([row.get(name, np.nan) for name in columns])
-    return pd.DataFrame(rows, columns=columns)
+    return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(OTHER_TALLIES.values(), "Int64"))

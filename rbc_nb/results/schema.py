@@ -64,7 +64,7 @@ def join_columns(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 # %% ../../nbs/4_results/09_schema.ipynb #cell-7
 OTHER_COLUMNS = ["x", "y", *BOX, "kind", "confidence", "corrected"]  # of others.csv, after `image`
 OTHERS = np.dtype(
-    [(name, "<i4") for name in ("cell", "x", "y", *BOX)] + [("kind", "<U18"), ("confidence", "<f8"), ("corrected", "?")]
+    [(name, "<i4") for name in ("x", "y", *BOX)] + [("kind", "<U18"), ("confidence", "<f8"), ("corrected", "?")]
 )
 
 # %% ../../nbs/4_results/09_schema.ipynb #cell-10
@@ -120,11 +120,13 @@ class RunSettings:
 class Findings(NamedTuple):
     """What was found in one picture. It holds no names of cells."""
 
-    facts: str  # JSON: its size, a normal cell's diameter in pixels, and all the fields of its `Quality`
+    facts: (
+        str  # JSON: its size, a normal cell's diameter in pixels, all the fields of its `Quality`, and its film's facts
+    )
     measurements: bytes  # a packed table of the `MEASURED` columns
     probabilities: bytes | None  # a packed table of what the classifier made of each cell
     outlines: str  # of its `Sketch`, as JSON
     mask: bytes | None  # crops have none
     jpeg: bytes  # of its `Sketch`
     others: bytes | None = None  # a packed table of `OTHERS`, if they were looked for
-    close_ups: str | None = None  # JSON: by their numbers, the URLs of large pictures of its likeliest parasites
+    close_ups: str | None = None  # JSON: by their points, the URLs of large pictures of its likeliest parasites

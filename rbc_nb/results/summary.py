@@ -11,9 +11,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from ..classes import SHAPES, SIZES, class_key
 from ..data.inputs import count_of
 from .defects import is_implausible
+from .film_counts import OTHER_TALLIES
+from .film_samples import film_column
 from .grading import Rules
 
 # %% ../../nbs/4_results/08_summary.ipynb #cell-5
@@ -125,8 +129,8 @@ _OTHER_PERCENT = 1  # from which cells that fit no class are worth a mention
 
 
 @dataclass(frozen=True)
-class Summary:
-    """A `row` of samples.csv, with a line for each class."""
+class _Sample:
+    """A `row` of samples.csv, with a line for each class, and its findings on the rest of the film."""
 
     row: Mapping[str, Any]
     lines: list[Line]
@@ -136,6 +140,24 @@ class Summary:
     def name(self) -> str:
         """The sample's name."""
         return self.row["sample"]
+
+    @property
+    def parasitaemia(self) -> tuple[str, ...]:
+        """The share of parasitised cells and the ends of its interval, as short text. It is empty if not assessed."""
+        column = film_column("pct_parasite", [line.name for line in self.lines])
+        shares = [self.row[column + end] for end in ("", "_low", "_high")]
+        return tuple(rounded(share, "", self.rules) for share in shares if share >= 0 and self.row["parasites"])
+
+    @property
+    def other_cells(self) -> dict[str, tuple[str, str]]:
+        """For each kind of other cell, its label and its count as text, which is empty if it was not assessed."""
+        counts = {name: "" if pd.isna(count := self.row[name]) else f"{count:,}" for name in OTHER_TALLIES.values()}
+        counts["platelets"] += f" ({self.row['platelets_per_1000']:.0f} per 1,000)" * bool(counts["platelets"])
+        return {kind: (name.replace("_", " "), counts[name]) for kind, name in OTHER_TALLIES.items()}
+
+# %% ../../nbs/4_results/08_summary.ipynb #cell-18
+class Summary(_Sample):
+    """A `row` of samples.csv, with a line for each class."""
 
     @property
     def sickle(self) -> Line | None:
@@ -181,7 +203,7 @@ def summarise(row: Mapping[str, Any], names: Iterable[str], rules: Rules) -> Sum
     """Sum up a `row` of samples.csv, which was graded by the `rules`, for the classes and traits with these `names`."""
     return Summary(row, [_line(row, name, rules) for name in names], rules)
 
-# %% ../../nbs/4_results/08_summary.ipynb #cell-21
+# %% ../../nbs/4_results/08_summary.ipynb #cell-22
 def not_assessed(summary: Summary) -> list[str]:
     """What a sample's `summary` does not grade though there are thresholds, as a phrase for each cause."""
     if not summary.row["images"]:

@@ -16,12 +16,17 @@ import numpy as np
 import pandas as pd
 
 from ..classes import NOT_A_CELL, SIZES, TRAITS, match_class
+from .area_spread import area_figures
 from .defects import find_defects
+from .film_corrections import PARASITE
+from .film_counts import OTHER_TALLIES, PARASITE_TALLIES, count_others, count_parasites
+from .film_samples import EARLIER_RELEASE, FILM_FIGURES, film_column
 from .grading import Rules
+from .parasites import ParasiteRules
 from .places import independent_places
 
 # %% ../../nbs/4_results/05_tables.ipynb #cell-5
-Recall = Callable[[str, str], Any]  # as `ResultsStore.recall`: a picture's table of "cells", or part of its `Findings`
+Recall = Callable[[str, str], Any]  # as `ResultsStore.recall`: "cells", "others", or a part of the `Findings`
 _TALLIES = {"counted": "cells", "border": "cells_border", "overlap": "cells_overlap", NOT_A_CELL: "cells_removed"}
 SICKLE_UNCOUNTED = "sickle_uncounted"  # sickle cells that a person named, and that are in no percentage
 
@@ -67,6 +72,16 @@ def _places(cells: np.ndarray, names: Sequence[str], diameter: float) -> dict[st
         if calls.any()
     }
 
+
+def _film(image: str, cells: np.ndarray, facts: dict[str, Any], recall: Recall, confident: float) -> dict[str, float]:
+    """A picture's figures on the rest of its film."""
+    figures = area_figures(cells["area"][cells["status"] == "counted"].tolist())
+    figures |= count_parasites(cells, facts["diameter"], confident)
+    if facts.get("looked_for"):
+        figures |= count_others(recall(image, "others"), facts)
+        figures["parasitised_uncounted"] = figures.get("parasitised_uncounted", 0) + figures[PARASITE]
+    return figures
+
 # %% ../../nbs/4_results/05_tables.ipynb #cell-8
 OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_corrected", "cells_removed"]
 _MEASURES = [
@@ -75,6 +90,30 @@ _MEASURES = [
 ]
 
 
+def _figures(
+    pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], names: Sequence[str], rules: Rules
+) -> pd.DataFrame:
+    """Each picture's counts of some `names`, its other figures, its `verdict`, and why its film was not assessed."""
+    placed, counts = [name for name in rules.least_places if name in classes], [f"count_{name}" for name in names]
+    tallies = [*(f"corrected_{name}" for name in classes), *(f"places_{name}" for name in placed), SICKLE_UNCOUNTED]
+    unsized = dict.fromkeys(f"count_{name}" for name in SIZES if name not in classes)
+    columns = ["cells", *OTHER_COUNTS, *_MEASURES, *counts, *tallies, *FILM_FIGURES]
+    whole = dict.fromkeys(["cells", *OTHER_COUNTS, *tallies, *PARASITE_TALLIES], "int64")
+    blank = dict.fromkeys(columns) | dict.fromkeys([*whole, *counts], 0)
+    rows, verdicts, figures_of = np.empty((len(pictures), len(columns))), [], itemgetter(*columns)
+    confident = ParasiteRules(**rules.parasites).confident
+    for row, image, sized in zip(rows, pictures.image.tolist(), pictures.pixel_size.notna().tolist(), strict=True):
+        if facts := json.loads(recall(image, "facts") or "{}"):
+            cells = recall(image, "cells")
+            facts |= _count(cells, classes, sized) | _places(cells, placed, facts["diameter"])
+            facts = {"unassessed": EARLIER_RELEASE} | facts | _film(image, cells, facts, recall, confident)
+        row[:] = figures_of(blank | ({} if sized else unsized) | facts)
+        verdicts.append((facts.get("verdict", "unreadable"), facts.get("unassessed", "")))
+    whole |= dict.fromkeys(["width", "height", *OTHER_TALLIES.values()], "Int64")
+    texts = pd.DataFrame(verdicts, columns=["verdict", "film_not_assessed"])
+    return pd.DataFrame(rows.round(4), columns=columns).astype(whole).join(texts)
+
+# %% ../../nbs/4_results/05_tables.ipynb #cell-9
 def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], rules: Rules) -> pd.DataFrame:
     """The rows of images.csv: each picture's quality, defects, counts and shares.
 
@@ -87,28 +126,17 @@ def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], 
     classes, rules
         The model's classes, and the rules that judge the defects.
     """
-    names, placed = list(dict.fromkeys([*classes, *TRAITS])), [name for name in rules.least_places if name in classes]
-    counts = [f"count_{name}" for name in names]
-    tallies = [*(f"corrected_{name}" for name in classes), *(f"places_{name}" for name in placed), SICKLE_UNCOUNTED]
-    unsized = dict.fromkeys(f"count_{name}" for name in SIZES if name not in classes)
-    columns = ["cells", *OTHER_COUNTS, *_MEASURES, *counts, *tallies]
-    blank = dict.fromkeys(columns, 0) | dict.fromkeys(_MEASURES)
-    rows, verdicts, figures_of = np.empty((len(pictures), len(columns))), [], itemgetter(*columns)
-    for row, image, sized in zip(rows, pictures.image.tolist(), pictures.pixel_size.notna().tolist(), strict=True):
-        if facts := json.loads(recall(image, "facts") or "{}"):
-            cells = recall(image, "cells")
-            facts |= _count(cells, classes, sized) | _places(cells, placed, facts["diameter"])
-        row[:] = figures_of(blank | ({} if sized else unsized) | facts)
-        verdicts.append(facts.get("verdict", "unreadable"))
-    whole = dict.fromkeys(["cells", *OTHER_COUNTS, *tallies], "int64") | {"width": "Int64", "height": "Int64"}
-    figures = pd.DataFrame(rows.round(4), columns=columns).astype(whole)
+    names = list(dict.fromkeys([*classes, *TRAITS]))
+    figures, counts = _figures(pictures, recall, classes, names, rules), [f"count_{name}" for name in names]
+    verdicts = figures.pop("verdict").to_numpy(str)
     first = pictures.groupby(["sample", "checksum"]).image.transform("first")
-    faults = [np.array(verdicts) != "ok", figures.cells == 0, first != pictures.image]
-    quality = np.select(faults, [np.array(verdicts), np.array("no cells"), np.array("duplicate")], "ok")
+    faults = [verdicts != "ok", figures.cells == 0, first != pictures.image]
+    quality = np.select(faults, [verdicts, np.array("no cells"), np.array("duplicate")], "ok")
     shares = 100 * figures[counts].div(figures.cells.where(figures.cells > 0), axis=0)
     parts = [
         pictures[["image", "sample", "error"]].assign(quality=quality, cells=figures.cells),
         shares.round(4).set_axis([f"pct_{name}" for name in names], axis=1),
+        (100 * figures.parasitised / figures.cells_assessed).round(4).rename(film_column("pct_parasite", classes)),
         pictures[["checksum"]].assign(duplicate_of=first.where(quality == "duplicate", "")),
         figures.drop(columns="cells"),
         pictures[["pixel_size"]].astype(float),

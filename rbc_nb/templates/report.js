@@ -14,11 +14,12 @@ const linesOf = sample => chosenClass.value ? [sample.lines[chosenClass.value]] 
 const rank = line => /^\d/.test(line.grade) ? parseInt(line.grade) : -1;
 
 // What each column is ordered by. A sample that has no such figure is null, and comes last either way.
-const ORDERS = {
+const FINDINGS = { "none found": 0, doubtful: 1, present: 2 }, ORDERS = {
   name: sample => sample.place,
   share: sample => linesOf(sample)[0].percent,
   grade: sample => sample.lines.some(line => rank(line) >= 0) ? Math.max(...sample.lines.map(rank)) : null,
-  sickle: sample => ({ "none found": 0, doubtful: 1, present: 2 })[sample.sickle] ?? null,
+  sickle: sample => FINDINGS[sample.sickle] ?? null,
+  parasites: sample => FINDINGS[sample.parasites] ?? null,
   diameter: sample => sample.diameter,
   cells: sample => sample.cells,
   pictures: sample => sample.pictures,

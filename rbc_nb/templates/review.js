@@ -1,5 +1,6 @@
 // The review widget. It shows what the kernel's ReviewSession answers, and nothing as changed before that has been saved.
 const COLUMNS = 8, PAGE = 4 * COLUMNS, CORRECTED = -1;
+const FILM_KEYS = { parasite: "m", other_inclusion: "v", no_inclusion: "z", white_cell: "b", nucleated_red_cell: "n", platelet: "c" };
 const LAYOUT = `
 <header>
   <select class="samples" aria-label="Sample"></select>
@@ -26,6 +27,7 @@ const LAYOUT = `
       <button data-do="bare" aria-pressed="false">Hide outlines <kbd>H</kbd></button>
       <button data-do="wide" aria-pressed="false">Full width <kbd>F</kbd></button></nav>
     <svg role="img" aria-label="The picture with its cells outlined"></svg>
+    <img class="close-up" alt="A close-up of the chosen cell" hidden>
   </section>
 </div>
 <p class="caption"></p>
@@ -33,19 +35,22 @@ const LAYOUT = `
 <div class="findings" role="group" aria-label="The sample's shares and grades"><p></p><dl></dl></div>
 <p class="quiet"><span class="keys-off">Click a cell to use the keys.</span>
   <span class="keys-on">Arrow keys move, and Esc gives the keys back to the notebook.</span>
-  Drag the picture, and zoom with Ctrl + wheel.</p>
+  Drag the picture, and zoom with Ctrl + wheel. Double-click on bare glass to add a cell that is no red cell.</p>
 <p class="refusal" role="alert" hidden></p>`;
 
+const isCorrected = cell => (cell.given ?? cell.inclusion?.given ?? null) !== null;
 const swatch = ([, colour, tag]) => make("span", { className: "swatch", style: `border-color: ${colour}` }, tag);
 
 // A picture with its outlines, in which a click chooses a cell.
 class Field extends Zoomable {
-  constructor(svg, choose) {
+  constructor(svg, choose, add) {
     super(svg, ({ dataset: { cell } }) => cell && choose(Number(cell)));
+    svg.ondblclick = event => document.elementFromPoint(event.clientX, event.clientY).matches("image") && add(this.under(event));
     new ResizeObserver(() => this.refit()).observe(svg);
   }
 
   load(data) {
+    const { x, y, zoom } = this.data?.picture === data.picture ? this.view : { x: 0, y: 0, zoom: 1 };
     this.data = data;
     this.drawn = new Map(data.cells.map(({ id }, place) => {
       const outline = data.outlines[place], around = box(outline);
@@ -55,7 +60,7 @@ class Field extends Zoomable {
     const each = part => [...this.drawn.values()].map(cell => cell[part]), shifted = { transform: "translate(.5 .5)" };
     this.square = draw("g", shifted);
     this.svg.replaceChildren(drawPicture(data.url, data), draw("g", shifted, ...each("rim"), ...each("label")), this.square);
-    this.look(0, 0, 1);
+    this.look(x, y, zoom);
   }
 
   // At zoom 1 the whole picture fits.
@@ -84,17 +89,19 @@ class Field extends Zoomable {
   }
 
   // Only the cells that have changed are drawn again.
-  paint(cells, marks, describe, chosen) {
+  paint(cells, { marks, removed, film }, describe, chosen) {
     for (const [id, drawn] of this.drawn) {
-      const cell = cells.get(id), kind = cell.given ?? cell.called, state = `${cell.given} ${id === chosen}`;
+      const cell = cells.get(id), kind = cell.given ?? cell.called, state = `${cell.given} ${cell.inclusion?.given} ${id === chosen}`;
       if (drawn.state === state) continue;
-      const counted = cell.status === "counted" && kind < marks.length - 1;
+      const counted = kind > removed || (cell.status === "counted" && kind < removed);
+      const infected = "parasite" in film && kind < removed && (cell.inclusion.given ?? cell.inclusion.called) === film.parasite;
       const [, stroke, tag] = counted || cell.given !== null ? marks[kind] : ["", "#777777", ""];
       drawn.state = state;
-      drawn.rim.setAttribute("stroke", stroke);
-      drawn.rim.setAttribute("class", `${!counted ? "uncounted" : tag ? "tagged" : ""} ${id === chosen ? "lit" : ""}`);
+      drawn.rim.setAttribute("stroke", infected ? marks[film.parasite][1] : stroke);
+      drawn.rim.style.display = cell.status === "added" && cell.given === null && id !== chosen ? "none" : "";
+      drawn.rim.setAttribute("class", `${!counted ? "uncounted" : tag || infected ? "tagged" : ""} ${id === chosen ? "lit" : ""}`);
       drawn.rim.replaceChildren(draw("title", {}, describe(cell)));
-      drawn.label.textContent = tag + (cell.given === null ? "" : "✓");
+      drawn.label.textContent = [tag, infected && marks[film.parasite][2]].filter(Boolean).join(" ") + (isCorrected(cell) ? "✓" : "");
     }
     this.square.replaceChildren(this.drawn.has(chosen) ? drawChosen(this.drawn.get(chosen).around, this.data.diameter) : "");
   }
@@ -104,8 +111,8 @@ class Review extends Widget {
   constructor(model, root) {
     super(model, root, LAYOUT);
     Object.assign(this, { chosen: null, order: [], page: 0, inGallery: true, toVisit: null });
-    Object.assign(this, { cells: new Map(), tiles: new Map() });
-    this.field = new Field(this.part("svg"), id => this.act(() => this.choose(id, false)));
+    Object.assign(this, { cells: new Map(), tiles: new Map(), closeUps: new Map() });
+    this.field = new Field(this.part("svg"), id => this.act(() => this.choose(id, false)), point => this.act(() => this.addSpot(point)));
     this.act(() => this.start());
   }
 
@@ -126,7 +133,7 @@ class Review extends Widget {
   async follow() {
     const id = this.toVisit;
     if (id === null) return;
-    const { picture } = this.cells.get(id), data = this.field.data?.picture === picture ? null : await this.ask("field", picture);
+    const { picture } = this.cells.get(id), data = this.field.drawn?.has(id) ? null : await this.ask("field", picture);
     if (id !== this.toVisit) return;
     if (data) this.load(data);
     this.toVisit = null;
@@ -136,8 +143,12 @@ class Review extends Widget {
 
   async refresh() {
     const ids = [...this.tiles.keys(), ...this.field.drawn?.keys() ?? []];
-    const { given, findings } = await this.ask("refresh", ids, this.cells.get(this.chosen)?.picture ?? this.field.data?.picture ?? 0);
-    ids.forEach((id, place) => this.cells.get(id).given = given[place]);
+    const { given, included, findings } = await this.ask("refresh", ids, this.cells.get(this.chosen)?.picture ?? this.field.data?.picture ?? 0);
+    ids.forEach((id, place) => {
+      const cell = this.cells.get(id);
+      cell.given = given[place];
+      if (cell.inclusion) cell.inclusion.given = included[place];
+    });
     this.findings = findings;
   }
 
@@ -146,7 +157,6 @@ class Review extends Widget {
   async start() {
     Object.assign(this, await this.ask("setup"));
     const samples = [...new Set(this.pictures.map(([, sample]) => sample))].sort(naturally);
-    const removed = this.marks.length - 1;
     const [bySample, byPicture] = [this.part(".samples"), this.part(".pictures")];
     bySample.append(new Option(`All samples (${number(samples.length)})`), ...samples.map(sample => new Option(sample)));
     bySample.onchange = () => this.act(() => this.openSample(samples[bySample.selectedIndex - 1] ?? null));
@@ -154,17 +164,26 @@ class Review extends Widget {
     this.addLabels();
     this.addControls();
     this.takeKeys();
-    this.kind = Math.max(0, this.tally.counts.findIndex((count, kind) => count && kind < removed && this.marks[kind][2]));
+    this.kind = Math.max(0, this.tally.counts.findIndex((count, kind) => count && kind < this.removed && this.marks[kind][2]));
     await this.openSample(null);
   }
 
   addLabels() {
+    const keys = { ...CLASS_KEYS, [this.removed]: "x" };
+    for (const [name, kind] of Object.entries(this.film)) keys[kind] = FILM_KEYS[name];
     const labels = [
-      ...this.marks.map((mark, kind) => [kind === this.marks.length - 1 ? "x" : CLASS_KEYS[kind], [swatch(mark), mark[0]], () => kind]),
-      ["Enter", ["confirm"], cell => cell.given ?? cell.called],
+      ...this.marks.map((mark, kind) => [keys[kind], [swatch(mark), mark[0]], () => kind, kind]),
+      ["Enter", ["confirm"], call => call.given ?? call.called],
       ["Backspace", ["model's name"], () => null],
     ];
-    for (const [key, text, kindOf] of labels) this.addLabel(key, text, event => this.judge(event, kindOf));
+    for (const [key, text, kindOf, kind] of labels) this.addLabel(key, text, event => this.judge(event, kindOf, kind));
+  }
+
+  // The part of a cell that a kind is about, by default the open gallery's: its inclusion, or else the cell with its name.
+  about(cell, kind = this.kind) {
+    const { parasite, other_inclusion, no_inclusion } = this.film;
+    const corrected = kind === CORRECTED && cell.given === null;
+    return cell.inclusion && (corrected ? isCorrected(cell) : [parasite, other_inclusion, no_inclusion].includes(kind)) ? cell.inclusion : cell;
   }
 
   addControls() {
@@ -204,21 +223,23 @@ class Review extends Widget {
   }
 
   // Name the chosen cell, but only if it was on screen, as it now is, when the key went down.
-  judge(event, kindOf) {
+  judge(event, kindOf, about) {
     if (this.isHasty(event)) return;
     if (this.chosen === null) return this.refuse(`Not recorded: ${this.ended ? "the gallery has ended" : "no cell is chosen"}.`);
     if (!this.chosenInSight()) {
       this.bringIntoSight();
       return this.refuse("Not recorded: this cell was out of sight.");
     }
-    const cell = this.cells.get(this.chosen), change = [cell.id, kindOf(cell), cell.given];
+    const cell = this.cells.get(this.chosen), call = this.about(cell, about), kind = kindOf(call);
+    if (call !== cell && (cell.given ?? cell.called) >= this.removed && kind !== null) return this.refuse("Not recorded: this is marked as no red cell.");
+    const change = [cell.id, cell.status === "added" && kind === this.removed ? null : kind, call.given, call !== cell];
     this.act(() => this.correct(...change));
   }
 
-  async correct(id, kind, seen) {
-    const cell = await this.ask("correct", id, kind, seen);
+  async correct(id, kind, seen, ofInclusion) {
+    const cell = await this.ask("correct", id, kind, seen, ofInclusion), call = ofInclusion ? cell.inclusion : cell;
     this.keep([cell]);
-    if (cell.given !== kind) throw this.overtaken("Not recorded", cell);
+    if (call.given !== kind) throw this.overtaken("Not recorded", call);
     if (this.inGallery && kind !== null) await this.step(1);
     else this.paint();
   }
@@ -229,7 +250,14 @@ class Review extends Widget {
     this.keep([cell]);
     if (this.order.includes(cell.id)) await this.goTo(this.order.indexOf(cell.id));
     else this.choose(cell.id, false, cell.id);
-    if (!cell.undone) throw this.overtaken("Not undone", cell);
+    if (!cell.undone) throw this.overtaken("Not undone", cell.ofInclusion ? cell.inclusion : cell);
+  }
+
+  // Choose a point on bare glass, so that a key can add a cell there.
+  async addSpot({ x, y }) {
+    const { picture } = this.field.data, { id } = await this.ask("spot", picture, Math.floor(x), Math.floor(y));
+    this.load(await this.ask("field", picture));
+    this.choose(id, false);
   }
 
   // Show a cell that was changed elsewhere, and return the error that says so.
@@ -269,6 +297,7 @@ class Review extends Widget {
     const tiles = await this.ask("tiles", order.slice(page * PAGE, (page + 1) * PAGE));
     this.keep(tiles);
     Object.assign(this, { page, tiles: new Map(tiles.map(({ id, url }) => [id, this.makeTile(id, url)])) });
+    this.closeUps = new Map(tiles.map(({ id, closeUp }) => [id, closeUp]));
     this.part(".gallery").replaceChildren(...this.tiles.values());
   }
 
@@ -312,9 +341,18 @@ class Review extends Widget {
 
   // ---- Painting
 
-  describe({ number, called, given, percent, status }) {
-    const model = `${this.marks[called][0]}, ${percent}% sure`, aside = status === "counted" ? "" : ` Not counted: ${this.uncounted[status]}.`;
-    return `Cell ${number}: ${given === null ? model : `${this.marks[given][0]} ✓ (the model: ${model})`}.${aside}`;
+  inWords({ called, given, percent }) {
+    const model = called === null ? "not assessed" : `${this.marks[called][0]}, ${percent}% sure`;
+    return given === null ? model : `${this.marks[given][0]} ✓ (the model: ${model})`;
+  }
+
+  describe(cell) {
+    const { number, given, status, inclusion } = cell;
+    if (status === "added") return given === null ? "Nothing was found here. Choose a kind to add a cell." : `Added: ${this.marks[given][0]} ✓.`;
+    if (!inclusion) return `No red cell: ${this.inWords(cell)}.`;
+    const plain = inclusion.given === null && [null, this.film.no_inclusion].includes(inclusion.called) && this.about(cell) === cell;
+    const aside = status === "counted" ? "" : ` Not counted: ${this.uncounted[status]}.`;
+    return `Cell ${number}: ${this.inWords(cell)}${plain ? "" : `; ${this.inWords(inclusion)}`}.${aside}`;
   }
 
   // Elements are replaced only if they have changed: a click is lost if its target goes between press and release.
@@ -334,10 +372,12 @@ class Review extends Widget {
     if (focused) this.keepFocus(focused);
     if (this.field.data) {
       if (!this.waiting || focused !== this.part(".pictures")) this.part(".pictures").value = this.field.data.picture;
-      this.field.paint(this.cells, this.marks, each => this.describe(each), this.chosen);
+      this.field.paint(this.cells, this, each => this.describe(each), this.chosen);
     }
+    const closeUp = this.closeUps.get(this.chosen);
+    Object.assign(this.part(".close-up"), closeUp ? { src: closeUp, hidden: false } : { hidden: true });
     this.placeRefusal();
-    this.noteShown([this.chosen, cell?.given, Boolean(this.chosenInSight()), this.part(".labels").offsetTop].join());
+    this.noteShown([this.chosen, cell?.given, cell?.inclusion?.given, Boolean(this.chosenInSight()), this.part(".labels").offsetTop].join());
   }
 
   // If a focused button goes, the keys stay in the widget, but not where one more Enter would confirm a cell.
@@ -371,7 +411,7 @@ class Review extends Widget {
     this.update(".tabs", [...this.marks.flatMap(([name], kind) => tab(kind, name, counts[kind])), tab(CORRECTED, "✓ corrected", corrected)].flat());
     for (const [id, tile] of this.tiles) this.paintTile(id, tile);
     this.part(".range").textContent = !this.order.length ? "No such cells."
-      : `${number(first + 1)}–${number(first + this.tiles.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : ", the least certain first"}`;
+      : `${number(first + 1)}–${number(first + this.tiles.size)} of ${number(this.order.length)}${this.kind === CORRECTED ? "" : `, the ${this.kind === this.film.parasite ? "likeliest" : "least certain"} first`}`;
     this.part("[data-do=earlier]").disabled = !this.page;
     this.part("[data-do=later]").disabled = first + PAGE >= this.order.length;
   }
@@ -382,18 +422,18 @@ class Review extends Widget {
   }
 
   paintTile(id, tile) {
-    const cell = this.cells.get(id), given = cell.given === null ? null : this.marks[cell.given];
-    const look = !given ? "" : cell.given === this.marks.length - 1 ? "corrected removed" : "corrected";
+    const cell = this.cells.get(id), call = cell.given >= this.removed ? cell : this.about(cell), given = this.marks[call.given];
+    const look = !given ? "" : cell.given === this.removed ? "corrected removed" : "corrected";
     const title = `${this.pictures[cell.picture][0]}\n${this.describe(cell)}`;
     Object.assign(tile, { className: `tile ${look}`, ariaSelected: id === this.chosen, title });
-    tile.lastChild.firstChild.data = given ? `✓ ${given[0]}` : `${cell.percent}%`;
+    tile.lastChild.firstChild.data = given ? `✓ ${given[0]}` : `${call.percent}%`;
   }
 
   paintFindings() {
     if (!this.findings) return;
-    const { sample, headline, lines } = this.findings;
+    const { sample, headline, lines, film } = this.findings;
     this.part(".findings p").replaceChildren(make("b", {}, sample), `: ${headline}`);
-    this.update(".findings dl", lines.map(({ name, share, grade, raised }) => make("div", { className: raised ? "raised" : "" },
+    this.update(".findings dl", [...lines, ...film].map(({ name, share, grade, raised }) => make("div", { className: raised ? "raised" : "" },
       make("dt", {}, name), make("dd", {}, share), make("dd", { className: "grade" }, grade))));
   }
 

@@ -1,5 +1,5 @@
 // The galleries and the viewer of a sample's page.
-const { marks, classes, traits, pictures, folder, firstBeside } = JSON.parse(byId("setup").textContent);
+const { marks, classes, traits, pictures, folder, firstBeside, filmKinds } = JSON.parse(byId("setup").textContent);
 const PAGE = 60, TILE_PIXELS = 96, PACKS_KEPT = 200;
 
 // Sketches. A pack is in the page, or is a script beside it that calls deliverPack. One that is missing is null.
@@ -53,7 +53,16 @@ function cellsOf(pictures, test) {
   return cells;
 }
 
-function describe({ picture, index }) {
+// A parasitised cell, or one that is no red cell, has an entry in its picture's `film` in place of an index.
+function filmCells(pictures, wanted) {
+  return pictures.flatMap(picture => picture.film.flatMap(([kind, , outline, confidence, corrected], place) =>
+    wanted && kind !== wanted ? [] : { picture, place, film: { kind, outline, confidence, corrected } }));
+}
+
+const outlineOf = ({ film, index }, sketch) => film?.outline ?? sketch.outlines[index];
+
+function describe({ picture, index, film }) {
+  if (film) return `${filmKinds[film.kind][0]} (${film.corrected ? "corrected" : `${Math.round(100 * film.confidence)}% sure`})`;
   const [name] = marks[picture.kinds[index]];
   if (!isCounted(picture, index)) return `Cell ${index + 1}: not counted, ${name}${picture.corrected[index] ? `; named ${picture.corrected[index]} by a person` : ""}`;
   const others = traits.filter((_, place) => withTrait(place)(picture, index)).map(label);
@@ -109,21 +118,20 @@ async function paint(tiles) {
     }
     const image = make("img", { src: sketch.url });
     await image.decode();
-    const zoom = image.naturalWidth / picture.width, side = TILE_CELLS * picture.diameter * zoom;
+    const zoom = image.naturalWidth / picture.width;
     for (const { canvas, cell } of own) {
-      const { x, y } = box(sketch.outlines[cell.index]);
+      const { x, y } = box(outlineOf(cell, sketch)), side = (filmKinds[cell.film?.kind]?.[3] ?? TILE_CELLS) * picture.diameter * zoom;
       canvas.getContext("2d").drawImage(image, x * zoom - side / 2, y * zoom - side / 2, side, side, 0, 0, TILE_PIXELS, TILE_PIXELS);
     }
   }
 }
 
 function fullGallery(name, cells) {
-  const left = cells.toSorted((a, b) => a.picture.sure[a.index] - b.picture.sure[b.index]);
-  const more = make("button", { className: "link" });
+  const left = [...cells], more = make("button", { className: "link" });
   const gallery = make("div", { className: "gallery all", role: "toolbar", ariaLabel: `All cells: ${label(name)}` }, more);
   function addPage() {
     const tiles = left.splice(0, PAGE).map(cell => ({ cell, canvas: make("canvas", { width: TILE_PIXELS, height: TILE_PIXELS }) }));
-    const buttons = tiles.map(({ cell, canvas }) => activate(make("button", { className: `tile${isCorrected(cell.picture, cell.index) ? " corrected" : ""}` }, canvas), cell));
+    const buttons = tiles.map(({ cell, canvas }) => activate(make("button", { className: `tile${cell.film?.corrected || isCorrected(cell.picture, cell.index) ? " corrected" : ""}` }, canvas), cell));
     more.before(...buttons);
     more.textContent = `${number(left.length)} more`;
     if (!left.length) more.remove();
@@ -133,7 +141,7 @@ function fullGallery(name, cells) {
   }
   more.onclick = () => addPage().focus();
   addPage();
-  return make("tr", { className: "full" }, make("td", { colSpan: 5 }, make("small", {}, "The least certain morphology first."), gallery));
+  return gallery;
 }
 
 // The cells behind a class's percentage. Without a name, those that a person named and that are in no percentage.
@@ -143,18 +151,33 @@ function membersOf(name) {
   return cellsOf(pictures.filter(picture => picture.quality === "ok" && !picture.passed_over.includes(name)), test);
 }
 
-function setUpGallery(row) {
-  const name = row.dataset.class, gallery = row.querySelector(".gallery"), cells = membersOf(name);
+function setUpClass(row) {
+  const name = row.dataset.class, cells = membersOf(name), sure = ({ picture, index }) => picture.sure[index];
+  const whole = () => make("td", { colSpan: 5 }, make("small", {}, "The least certain morphology first."), fullGallery(name, cells.toSorted((a, b) => sure(a) - sure(b))));
+  setUpGallery(row, cells.length, (picture, index) => ({ picture, index }), () => make("tr", { className: "full" }, whole()));
+}
+
+function setUpFilm(part) {
+  const kind = part.dataset.film, likeliestFirst = kind === "parasite";
+  const cells = filmCells(pictures, kind).filter(({ picture, film }) => picture.quality === "ok" || (likeliestFirst && film.corrected));
+  cells.sort((a, b) => (likeliestFirst ? -1 : 1) * (a.film.confidence - b.film.confidence));
+  const whole = () => make("div", { className: "full" }, make("small", {}, `The ${likeliestFirst ? "likeliest" : "least certain"} first.`), fullGallery(filmKinds[kind][0], cells));
+  setUpGallery(part, cells.length, (picture, place) => cells.find(cell => cell.picture === picture && cell.place === place), whole);
+}
+
+// Bring the examples in a row to life, and offer all its cells if there are more.
+function setUpGallery(row, count, cellAt, whole) {
+  const gallery = row.querySelector(".gallery");
   for (const tile of gallery.children) {
     const [place, index] = tile.dataset.cell.split(" ").map(Number);
-    activate(tile, { picture: pictures[place], index });
+    activate(tile, cellAt(pictures[place], index));
   }
-  if (cells.length > gallery.children.length) {
+  if (count > gallery.children.length) {
     let full;
     const toggle = make("button", { className: "link", ariaExpanded: false }, "all");
     toggle.onclick = () => {
       if (full) full.hidden = !full.hidden;
-      else row.after(full = fullGallery(name, cells));
+      else row.after(full = whole());
       Object.assign(toggle, { textContent: full.hidden ? "all" : "close", ariaExpanded: !full.hidden });
     };
     gallery.append(toggle);
@@ -164,12 +187,14 @@ function setUpGallery(row) {
 
 // The viewer: one picture at a time, with zoom and a filter that stays from picture to picture.
 const FILTERS = [
-  { name: "all", test: () => true, plain: true },
+  { name: "all", test: () => true, plain: true, film: "" },
   ...marks.map(([name, colour, tag], kind) => ({ name, colour, tag, look: kind < classes.length ? "" : "uncounted", test: ofKind(kind) })),
   ...traits.map((name, place) => ({ name: label(name), test: withTrait(place) })),
+  ...Object.entries(filmKinds).map(([film, [name, colour, tag]]) => ({ name, colour, tag, look: "boxed", test: () => false, film })),
   { name: "✓ corrected", test: isCorrected },
   { name: "no outlines", test: () => false, plain: true },
 ];
+const filmIn = (picture, { film }) => film === undefined ? [] : filmCells([picture], film);
 
 class Viewer extends Zoomable {
   constructor(element) {
@@ -214,7 +239,7 @@ class Viewer extends Zoomable {
     const sketch = await loadSketch(picture);
     if (picture !== pictures[this.select.selectedIndex]) return; // another was asked for meanwhile
     const chosen = this.chosen?.picture === picture ? this.chosen : null;
-    Object.assign(this, { picture, sketch, centre: sketch && chosen && box(sketch.outlines[chosen.index]) });
+    Object.assign(this, { picture, sketch, centre: sketch && chosen && box(outlineOf(chosen, sketch)) });
     if (this.centre) this.look(this.centre.x, this.centre.y, Math.max(1, picture.width / picture.diameter / 8));
     else this.look(0, 0, 1);
     const counted = `${cellsOf([picture], isCounted).length} of ${picture.kinds.length} cells counted${picture.defects ? `; ${picture.defects}` : ""}`;
@@ -249,7 +274,7 @@ class Viewer extends Zoomable {
 
   drawLegend() {
     const buttons = FILTERS.flatMap(filter => {
-      const count = cellsOf([this.picture], filter.test).length;
+      const count = cellsOf([this.picture], filter.test).length + filmIn(this.picture, filter).length;
       if (!count && !filter.plain && filter !== this.filter) return [];
       const button = make("button", { className: filter.plain ? "plain" : "", ariaPressed: filter === this.filter }, filter.plain ? filter.name : ` ${filter.name} ${count}`);
       if (filter.colour) button.prepend(make("span", { className: `swatch ${filter.look}`, style: `border-color: ${filter.colour}` }, filter.tag));
@@ -274,6 +299,11 @@ class Viewer extends Zoomable {
       rims.append(draw("polygon", { points: outline.join(" "), stroke, class: look }, draw("title", {}, describe({ picture, index }))));
       if (text) tags.append(draw("text", top, text));
     }
+    for (const cell of filmIn(picture, filter)) {
+      const { kind, outline, corrected } = cell.film, [, stroke, tag] = filmKinds[kind], text = tag + (corrected ? "✓" : "");
+      rims.append(draw("polygon", { points: outline.join(" "), stroke, class: `boxed${tag ? " tagged" : ""}` }, draw("title", {}, describe(cell))));
+      if (text) tags.append(draw("text", box(outline).top, text));
+    }
     if (centre) tags.append(drawChosen(centre, picture.diameter));
     this.svg.replaceChildren(drawPicture(sketch.url, picture), rims, tags);
   }
@@ -281,7 +311,8 @@ class Viewer extends Zoomable {
 
 const viewer = new Viewer(document.querySelector(".viewer"));
 document.body.classList.add("scripts");
-document.querySelectorAll("[data-class]").forEach(setUpGallery);
+document.querySelectorAll("[data-class]").forEach(setUpClass);
+document.querySelectorAll("[data-film]").forEach(setUpFilm);
 for (const button of document.querySelectorAll("[data-picture]")) {
   button.onclick = () => viewer.visit(pictures.find(({ name }) => name === button.dataset.picture), button);
 }
