@@ -34,7 +34,7 @@ def count_parasites(cells: np.ndarray, diameter: float, confident: float) -> dic
     statuses = cells["status"]
     in_share = cells["assessed"] & ((statuses == "counted") | (statuses == "overlap"))
     if PARASITE not in cells["inclusion"].tolist():
-        return {"cells_assessed": np.count_nonzero(in_share)}
+        return {"cells_assessed": int(np.count_nonzero(in_share))}
     called, named = (cells["inclusion"] == PARASITE) & (statuses != NOT_A_CELL), cells["inclusion_corrected"]
     hits, points = called & in_share, cells["x"] + 1j * cells["y"]
     places = (

@@ -78,7 +78,7 @@ class NumberedCells:
 
     def add_spots(self, spots: Iterable[tuple[str, Spot]], stored: ResultsStore) -> None:
         """Give a place in the table to those of some `spots` in the `stored` pictures that have none."""
-        rows = []
+        rows: list[tuple] = []
         for image, spot in dict.fromkeys(key for key in spots if key not in self.spots):
             self.spots[image, spot] = len(self.cells) + len(rows)
             box = box_around(spot, "platelet", stored.facts(image)["diameter"])

@@ -41,7 +41,8 @@ class ParasiteRules(NamedTuple):
 
 def parasite_rules(card: Mapping[str, Any]) -> ParasiteRules:
     """The rules for the network with this `card`."""
-    return ParasiteRules(*(card_rates(card, name).get(PARASITE, 0) for name in ("false_calls", "misses")))
+    false_calls, misses = (card_rates(card, name).get(PARASITE, 0) for name in ("false_calls", "misses"))
+    return ParasiteRules(false_calls, misses)
 
 # %% ../../nbs/4_results/42_parasites.ipynb #cell-11
 def parasite_finding(row: Mapping[str, Any], rules: ParasiteRules) -> str:

@@ -100,7 +100,7 @@ def film_galleries(
     """The examples of each kind in the `film` of some `pictures`, from the `close_ups_of` or the `sketch_of` those."""
     galleries = {}
     for kind, members in film_examples((picture.quality == "ok", picture.film) for picture in pictures).items():
-        cut = {}
+        cut: dict[tuple[int, int], Example] = {}
         for place, own in groupby(sorted(members), key=itemgetter(0)):
             picture = pictures[place]
             cells, urls = {index: picture.film[index] for _, index in own}, dict(close_ups_of(picture.name))
