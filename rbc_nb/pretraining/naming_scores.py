@@ -101,7 +101,7 @@ def naming_scores(named: pd.DataFrame, *, unseen: Collection[str] = ("Aslan", ID
 # %% ../../nbs/9_pretraining/13_naming_scores.ipynb #cell-11
 def naming_findings(scores: pd.DataFrame, opening: Mapping[str, str]) -> Iterator[str]:
     """A sentence for each kind of `lab` in a table of `naming_scores`, given the words that open it."""
-    main = scores[~scores.measure.str.startswith(("cells called", "circular", "elongated"))]
+    main = scores[scores.measure.isin(["shapes right", "macro F1", "boxed cells called sickle", "AUROC of fields"])]
     for lab, words in opening.items():
         if len(rows := main[main.lab == lab]):
             yield f"{words}: {estimates(rows.assign(name=rows.cells + ', ' + rows.measure), 'name', 'score')}."

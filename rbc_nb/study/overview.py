@@ -64,11 +64,13 @@ def _on_a_task(task: str, predictions: pd.DataFrame) -> str:
     rows = shortened(predictions)
     scores = accuracies(rows, ["classifier"])
     leader, last = scores.loc[scores.accuracy.idxmax()], scores.loc[scores.accuracy.idxmin()]
-    opening = f"On {task.replace('All', 'all')}, {leader.classifier} scores {estimate(leader, 'accuracy')}"
+    opening, best = f"On {task.replace('All', 'all')},", f"{estimate(leader, 'accuracy')} for {leader.classifier}"
     if len(scores) == 1:
-        return f"{opening}."
-    beaten = clearly_beaten(leads_of_leader(rows))
-    return f"{opening} and is clearly ahead of {beaten}; the lowest score is {last.accuracy:.1f}%."
+        return f"{opening} the accuracy is {best}."
+    spread = f"{opening} accuracy runs from {last.accuracy:.1f}% for {last.classifier} to {best}"
+    if ((leads := leads_of_leader(rows)).p < 0.05).any():
+        return f"{spread}, which is clearly ahead of {clearly_beaten(leads)}."
+    return f"{spread}, which paired tests cannot tell from any other."
 
 
 def _on_moving(predictions: pd.DataFrame) -> str:

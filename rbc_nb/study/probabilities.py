@@ -40,7 +40,7 @@ def roc_curves(predictions: pd.DataFrame) -> Figure:
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
-# %% ../../nbs/8_study/24_probabilities.ipynb #cell-10
+# %% ../../nbs/8_study/24_probabilities.ipynb #cell-11
 def reliability(predictions: pd.DataFrame) -> pd.DataFrame:
     """For each classifier and band of `confidence` in its answer: the share of answers that are `right`."""
     table = predictions.assign(confidence=100 * _probabilities(predictions).max(axis=1).to_numpy())
@@ -66,7 +66,7 @@ def calibration_plot(predictions: pd.DataFrame) -> Figure:
     figure.legend(loc="outside upper center", ncols=3)
     return figure
 
-# %% ../../nbs/8_study/24_probabilities.ipynb #cell-13
+# %% ../../nbs/8_study/24_probabilities.ipynb #cell-14
 def probability_scores(predictions: pd.DataFrame) -> pd.DataFrame:
     """Each classifier's mean AUROC, in per cent, and its expected calibration error, in points."""
     scores = []
@@ -79,6 +79,8 @@ def probability_scores(predictions: pd.DataFrame) -> pd.DataFrame:
 
 def report_probabilities(report: StudyReport, name: str, predictions: pd.DataFrame) -> None:
     """Add the scores, the ROC curves and the calibration of some predictions to a report, under this `name`."""
+    if predictions.filter(regex="^p_").empty:  # an earlier release wrote them
+        return
     caption = (
         "The area under the ROC curve, as a mean of the classes, and the mean gap between confidence and accuracy."
     )

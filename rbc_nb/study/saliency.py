@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import product
 from textwrap import fill
 
-import cv2
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -79,11 +78,11 @@ def saliency_picture(maps: pd.DataFrame) -> Figure:
     figure, axes = plt.subplots(len(panels), columns, figsize=(WIDTH, 1.8 * len(panels)), squeeze=False)
     for row, (title, cells) in zip(axes, panels, strict=True):
         for ax, cell in zip(row, cells.itertuples(), strict=True):
-            side, reach = len(cell.crop), np.abs(cell.heat).max() + 1e-9
-            corners = np.pad(cell.heat / reach, 1)  # each patch's value stands at its middle
-            heat = cv2.resize(corners, (side + side // (_GRID + 1),) * 2)[side // 20 :, side // 20 :][:side, :side]
-            ax.imshow(cell.crop.mean(axis=2), cmap="grey", vmin=0, vmax=255)
-            ax.imshow(heat, cmap="bwr", vmin=-1, vmax=1, alpha=0.75 * np.abs(heat))
-            ax.set(title=f"called {cell.predicted}", xticks=[], yticks=[], frame_on=False)
+            heat = np.pad(cell.heat / (np.abs(cell.heat).max() + 1e-9), 1)  # each value stands at its patch's middle
+            reach = (_GRID + 2) / (_GRID + 1)
+            colours = {"cmap": "bwr", "vmin": -1, "vmax": 1, "alpha": 0.75 * np.abs(heat), "interpolation": "bilinear"}
+            ax.imshow(cell.crop.mean(axis=2), cmap="grey", vmin=0, vmax=255, extent=(-1, 1, -1, 1))
+            ax.imshow(heat, extent=(-reach, reach, -reach, reach), **colours)
+            ax.set(title=f"called {cell.predicted}", xlim=(-1, 1), ylim=(-1, 1), xticks=[], yticks=[], frame_on=False)
         row[0].set_ylabel(fill(names[str(title)], 20))
     return figure
