@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import roifile
 import shapely
 from hypothesis import given, settings
 from hypothesis.extra.numpy import arrays
+from PIL import Image
 from pycocotools.coco import COCO
 from scipy.ndimage import binary_fill_holes
 from test_analyze import contents, field, rbc, save
@@ -17,11 +20,12 @@ from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.export import FORMATS, export
 from rbc_nb.data.cells import read_class_folders
 from rbc_nb.data.file_names import safe_names
-from rbc_nb.data.images import read_image
+from rbc_nb.data.images import read_image, upright
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.results.formats import boundary
+from rbc_nb.results.stored_cells import FoundCells
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
@@ -75,6 +79,88 @@ def test_imagej(result, tmp_path):
     for roi, row in zip(rois, result.cells.query("image == 'p1/a.png'").itertuples(), strict=True):
         assert roi.name.split()[:2] == [f"{row.cell:04}", row.morphology] and ("corrected" in roi.name) == row.corrected
         assert is_cell(covered(shapely.Polygon(roi.coordinates()), mask.shape), mask, row.cell)
+
+
+@pytest.fixture(scope="module")
+def turned(tmp_path_factory):
+    """One field in every EXIF orientation, as `1.jpg` to `8.jpg`, and sideways in two more formats."""
+    folder = tmp_path_factory.mktemp("turned")
+    for name in [*(f"{turn}.jpg" for turn in range(1, 9)), "6.png", "8.tif"]:
+        exif = Image.Exif()
+        exif[0x0112] = int(name[0])
+        picture = Image.fromarray(field(0).image)
+        picture.save(folder / name, exif=exif, **({"quality": 95} if "jpg" in name else {}))
+    return analyze(folder, folder / "out", jobs=1, quiet=True)
+
+
+def lies_on_cells(polygons, cells):
+    pixels = np.any([covered(polygon, cells.shape) for polygon in polygons], axis=0)
+    return (pixels & cells).sum() > 0.85 * (pixels | cells).sum()
+
+
+def test_each_tool_gets_a_turned_photo_in_the_frame_that_it_shows(turned, tmp_path):
+    for format in ("imagej", "qupath", "coco"):
+        export(turned, format, tmp_path)
+    coco, stored = COCO(tmp_path / "coco.json"), field(0).mask > 0
+    assert len(coco.imgs) == 10
+    for number, about in coco.imgs.items():
+        name = about["file_name"]
+        rois = roifile.roiread(tmp_path / f"{name}.zip")
+        assert lies_on_cells([shapely.Polygon(roi.coordinates()) for roi in rois], stored)
+        assert lies_on_cells(shapely.from_geojson((tmp_path / f"{name}.geojson").read_text()).geoms, stored)
+        polygons = [shapely.Polygon(np.reshape(cell["segmentation"], (-1, 2))) for cell in coco.imgToAnns[number]]
+        assert lies_on_cells(polygons, upright(stored, int(name[0])))
+
+
+def test_earlier_results_take_the_orientation_from_the_photo(turned, tmp_path, monkeypatch, caplog):
+    export(turned, "imagej", tmp_path / "new")
+    facts = FoundCells.facts
+    monkeypatch.setattr(FoundCells, "facts", lambda *own: facts(*own) | {"orientation": None})
+    export(turned, "imagej", tmp_path / "old")
+    assert (tmp_path / "old/6.jpg.zip").read_bytes() == (tmp_path / "new/6.jpg.zip").read_bytes() and not caplog.text
+    export(turned, "imagej", tmp_path / "old", source={"another": field(1).image})
+    assert "any photo that EXIF turns" in caplog.text
+
+
+IMAGEJ = Path("/usr/share/java/ij.jar")
+MEASURE_IN_IMAGEJ = """
+import ij.*;
+import java.io.*;
+import java.util.zip.*;
+
+public class Measure {
+    public static void main(String[] paths) throws Exception {
+        for (int at = 0; at < paths.length; at += 2) {
+            ImagePlus picture = IJ.openImage(paths[at]);
+            ZipInputStream zip = new ZipInputStream(new FileInputStream(paths[at + 1]));
+            while (zip.getNextEntry() != null) {
+                ij.gui.Roi roi = ij.io.RoiDecoder.openFromByteArray(zip.readAllBytes());
+                double green = 0, area = 0;
+                for (java.awt.Point point : roi) {
+                    green += picture.getPixel(point.x, point.y)[1];
+                    area++;
+                }
+                System.out.println(roi.getName() + "," + area + "," + green / area);
+            }
+        }
+        System.exit(0);
+    }
+}
+"""
+
+
+@pytest.mark.skipif(not (IMAGEJ.exists() and shutil.which("java")), reason="needs Debian's imagej")
+def test_imagej_itself_finds_each_cell_under_its_roi(turned, tmp_path):
+    files, command = export(turned, "imagej", tmp_path), ["java", "-Djava.awt.headless=true", "-cp", IMAGEJ]
+    (tmp_path / "Measure.java").write_text(MEASURE_IN_IMAGEJ)
+    paths = [path for row in files.itertuples() for path in (turned.folder.parent / row.image, tmp_path / row.file)]
+    done = subprocess.run([*command, tmp_path / "Measure.java", *paths], capture_output=True, text=True, check=True)
+    for line, row in zip(done.stdout.splitlines(), turned.cells.itertuples(), strict=True):
+        name, area, green = line.split(",")
+        cell = turned.mask(row.image) == row.cell
+        pixels = read_image(turned.folder.parent / row.image)[covered(shapely.Polygon(boundary(cell)), cell.shape)]
+        assert name.startswith(f"{row.cell:04} {row.morphology}")
+        assert float(area) == len(pixels) and float(green) == pytest.approx(pixels[:, 1].mean(), abs=0.1)
 
 
 def test_coco(result, tmp_path):

@@ -23,12 +23,14 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
+from .copies import find_copies
+from .passed_over import find_passed_over
 from .provenance import digest, provenance, rerun_key
 from .result import Analysis
 from .sample_names import ReadPicture, name_sample
 from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
 from ..classes import MORPHOLOGIES, TRAITS, check_class_names
-from ..data.inputs import Picture, Source, checksum, gather, group
+from ..data.inputs import Picture, Source, checksum, group, search_source
 from ..data.sample_sheet import SampleSheet, read_sample_sheet
 from ..errors import InputError
 from ..models.store import Model, load_model
@@ -158,24 +160,42 @@ class _Work:
                 bar.update(sum(len(self.copies[key]) for key in done))
 
 # %% ../../nbs/7_analysis/14_batch.ipynb #cell-12
+_LOSSLESS = (".tif", ".tiff", ".btf", ".png", ".bmp")
+_NamesByKey = Mapping[str, list[str]]  # the pictures of a sample that share their findings
+
+
+def _originals(names: _NamesByKey, facts: Mapping[str, dict[str, Any]], database: Database) -> dict[str, str]:
+    """For the key of each copy in a sample, the name of the picture that counts in its place."""
+
+    def loss(key: str) -> tuple[int, bool]:
+        return -facts[key]["width"] * facts[key]["height"], not names[key][0].lower().endswith(_LOSSLESS)
+
+    with_cells = [key for key in names if facts[key]["verdict"] == "ok" and facts[key]["resolution"] is not None]
+    in_order = {key: facts[key] for key in sorted(with_cells, key=loss)}
+    copies = find_copies(in_order, lambda key: database.recall(key, "jpeg"))
+    return {copy: names[original][0] for copy, original in copies.items()}
+
+# %% ../../nbs/7_analysis/14_batch.ipynb #cell-14
 def _name_cells(listing: Listing, database: Database, settings: RunSettings) -> Iterator[tuple[str, bytes]]:
-    """Yield the key and the packed names of each picture's cells, and enter that key in the `listing`."""
+    """Yield the key and the packed names of each picture's cells. Enter that key in the `listing`, and the copies."""
     samples: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, listed in listing.items():
         if not listed.error:
             samples[listed.sample][listed.key].append(name)
     card = load_model(settings.model).card
-    for copies in samples.values():
-        pictures = [
-            ReadPicture(json.loads(database.recall(key, "facts")), unpack(database.recall(key, "probabilities")))
-            for key in copies
-        ]
-        for images, names in zip(copies.values(), map(pack, name_sample(pictures, card, settings)), strict=True):
-            key = hashlib.sha256(names).hexdigest()
-            listing.update({image: listing[image]._replace(names=key) for image in images})
-            yield key, names
+    for images in samples.values():
+        facts = {key: json.loads(database.recall(key, "facts")) for key in images}
+        originals = _originals(images, facts, database)
+        for key in originals:
+            facts[key]["verdict"] = "duplicate"
+        pictures = [ReadPicture(facts[key], unpack(database.recall(key, "probabilities"))) for key in images]
+        for key, names in zip(images, map(pack, name_sample(pictures, card, settings)), strict=True):
+            names_key = hashlib.sha256(names).hexdigest()
+            for image in images[key]:
+                listing[image] = listing[image]._replace(names=names_key, copy_of=originals.get(key, ""))
+            yield names_key, names
 
-# %% ../../nbs/7_analysis/14_batch.ipynb #cell-14
+# %% ../../nbs/7_analysis/14_batch.ipynb #cell-16
 def _check_options(jobs: int | None, one_sample: bool, has_sheet: bool) -> None:
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is a number of cores, 1 or more; got {jobs}.")
@@ -204,7 +224,7 @@ def _results_folder(out: str | Path | None, pictures: Mapping[str, Picture], cla
         read_corrections(read_content(path / CORRECTIONS), path / CORRECTIONS, known)
     return path
 
-# %% ../../nbs/7_analysis/14_batch.ipynb #cell-17
+# %% ../../nbs/7_analysis/14_batch.ipynb #cell-19
 @contextmanager
 def _start(path: Path, listing: Listing, classes: list[str], settings: RunSettings) -> Iterator[_Work]:
     masks = [mask_name(name) for name, listed in listing.items() if listed.key and not settings.crops]
@@ -235,7 +255,7 @@ def _finish(work: _Work, run: dict[str, Any]) -> Analysis:
 def _as_path(given: object) -> str | None:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else None
 
-# %% ../../nbs/7_analysis/14_batch.ipynb #cell-18
+# %% ../../nbs/7_analysis/14_batch.ipynb #cell-20
 def analyze(
     source: Source,
     out: str | Path | None = None,
@@ -283,7 +303,7 @@ def analyze(
     scheduler
         The address of a Dask scheduler, whose workers then do the work. It needs the `cluster` extra.
     quiet
-        Show neither the grouping nor a progress bar.
+        Show neither the grouping, nor what was skipped, nor a progress bar.
 
     Returns
     -------
@@ -291,14 +311,18 @@ def analyze(
         With the DataFrames `cells`, `images` and `samples`. A picture that fails is listed in `failed`.
     """
     _check_options(jobs, one_sample, has_sheet=samples is not None)
-    pictures = gather(source)
+    pictures, folders = search_source(source)
     settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
     run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)
     sample_of, grouping = group(pictures, listed=sheet.sample_of, one_sample=one_sample, crops=crops)
     rules = _rules(load_model(model), thresholds, rates)
     path = _results_folder(out, pictures, run["classes"], crops)
+    sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds), "rates": _as_path(rates)}
+    passed_over = find_passed_over(
+        folders, [*map(_path_of, pictures.values()), str(path), *filter(None, sheets.values())]
+    )
     if not quiet:
-        print(grouping, flush=True)
+        print(grouping, *passed_over.lines(), sep="\n", flush=True)
 
     listing = _with_sheet(_list_pictures(pictures, sample_of, crops, quiet), sheet, settings.pixel_size)
     if crops:
@@ -307,6 +331,6 @@ def analyze(
         run["settings"] = asdict(settings)
     with _start(path, _with_keys(listing, rerun_key(run)), run["classes"], settings) as work:
         work.examine(pictures, jobs, scheduler, quiet)
-        sheets = {"samples": _as_path(samples), "thresholds": _as_path(thresholds), "rates": _as_path(rates)}
+        run["passed_over"] = passed_over._asdict()
         run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs, "scales_in_sheet": bool(sheet.pixel_sizes)}
         return _finish(work, run | {"input": _as_path(source), "grading": rules.describe(), "grouping": grouping})

@@ -5,6 +5,7 @@ __all__ = ['FORMATS', 'export']
 
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-2
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import count
@@ -21,16 +22,16 @@ from .result import Analysis, as_analysis, warn_of_missing
 from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
 from ..data.images import background_colour, rescale
-from ..data.inputs import Source
+from ..data.inputs import Source, load, open_picture
 from ..data.tiles import BOX
 from ..errors import InputError
 from ..results.drawing import NOT_COUNTED, Mark, draw_marks, marks
 from ..results.folder import take_folder
-from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set
+from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set, stored_points
 from ..results.legend import with_legend
 from ..results.masks import Mask
 from ..results.migration import upgrade
-from ..results.results_store import ResultsStore, originals
+from ..results.results_store import ResultsStore, find_originals
 
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-5
 class _Exported:
@@ -40,7 +41,9 @@ class _Exported:
         self.stored, self.classes, self.are_crops = stored, stored.run["classes"], stored.run["settings"]["crops"]
         self.marks = dict(zip(self.classes, marks(self.classes), strict=False))
         self.images = [name for name, listed in stored.listing.items() if not listed.error]
-        self.original = lru_cache(1)(originals(stored.listing, source))
+        self.maybe_turned: list[str] = []
+        self.find = find_originals(stored.listing, source)
+        self.original = lru_cache(1)(lambda image: load(self.find(image)))
 
     def rows(self, image: str) -> list[dict[str, Any]]:
         """A picture's rows of cells.csv, each with its `outline` in the report, through the centres of pixels."""
@@ -56,6 +59,20 @@ class _Exported:
         """A picture's cells with their polygons."""
         mask = None if self.are_crops else Mask(self.stored.found(image, "mask"))
         return (Shape(row, _polygon(row, mask), self.marks[row["morphology"]]) for row in self.rows(image))
+
+    def stored_shapes(self, image: str) -> Iterator[Shape]:
+        """The same on the picture as its file stores it, for a tool that ignores EXIF."""
+        facts = self.stored.facts(image)
+        frame = facts["width"], facts["height"], facts.get("orientation") or self._orientation_in_file(image)
+        return (shape._replace(points=stored_points(shape.points, *frame)) for shape in self.shapes(image))
+
+    def _orientation_in_file(self, image: str) -> int:
+        """Results of formats 1 and 2 did not keep it."""
+        try:
+            return open_picture(self.find(image))[1] if self.stored.listing[image].path else 1
+        except InputError:
+            self.maybe_turned.append(image)
+            return 1
 
 
 def _polygon(row: dict[str, Any], mask: Mask | None) -> np.ndarray:
@@ -79,11 +96,11 @@ def _for_each_picture(results: _Exported, suffix: str, make: Callable[[str], byt
 
 
 def _plan_qupath(results: _Exported) -> Iterator[_File]:
-    return _for_each_picture(results, ".geojson", lambda image: geojson(results.shapes(image)))
+    return _for_each_picture(results, ".geojson", lambda image: geojson(results.stored_shapes(image)))
 
 
 def _plan_imagej(results: _Exported) -> Iterator[_File]:
-    files = _for_each_picture(results, ".zip", lambda image: roi_set(results.shapes(image)))
+    files = _for_each_picture(results, ".zip", lambda image: roi_set(results.stored_shapes(image)))
     return (file for file in files if file.cells)  # ImageJ refuses an empty set
 
 
@@ -162,6 +179,10 @@ _PLANS = {
     "crops": _plan_crops,
 }
 FORMATS = tuple(_PLANS)
+_MAYBE_TURNED = (
+    "These results are from an earlier release, and pictures such as %s have moved or changed. The outlines will miss "
+    "any photo that EXIF turns. Give --source (source=) the input that was analysed."
+)
 
 
 def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | None) -> None:
@@ -206,10 +227,12 @@ def export(
     with as_analysis(results).stored() as stored:
         _check_place(path, stored, format, source)
         warn_of_missing(stored)
-        files = list(_PLANS[format](_Exported(stored, source)))
+        files = list(_PLANS[format](exported := _Exported(stored, source)))
         upgrade(path)
         with take_folder(path, [file.name for file in files], group=format) as folder:
             for file in files:
                 folder.stage(file.name, file.content())
             folder.publish()
+    if exported.maybe_turned:
+        logging.getLogger(__name__).warning(_MAYBE_TURNED, exported.maybe_turned[0])
     return pd.DataFrame([file[:3] for file in files], columns=["file", "image", "cells"])

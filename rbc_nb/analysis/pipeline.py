@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from .copies import signature
 from .quality import Quality, judge, judge_crops, overall
 from .stretch import unstretched
 from ..data.images import Scan
-from ..data.inputs import Picture, load, open_picture
+from ..data.inputs import Picture, load_turned, open_picture
 from ..data.tiles import BOX, central_point, is_scan
 from ..errors import InputError
 from ..imaging.features import FEATURES, cell_features, measure
@@ -24,6 +25,7 @@ from ..inference.crop_outline import outline_crop
 from ..inference.crop_scale import crop_diameter
 from ..inference.reading import Reading, join_readings, read_crops, read_field
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
+from ..inference.whole_fields import is_stray_field
 from ..models.store import load_model
 from ..results.drawing import Sketch, polygon, sketch
 from ..results.masks import encode_mask
@@ -112,9 +114,10 @@ _CROP_PIXELS = 128
 
 
 def _findings(
-    image: np.ndarray | Scan, diameter: float, quality: Quality, cells: Examined, drawing: Sketch
+    image: np.ndarray | Scan, orientation: int, diameter: float, quality: Quality, cells: Examined, drawing: Sketch
 ) -> Findings:
     facts = {"width": image.shape[1], "height": image.shape[0], "diameter": round(diameter, 1), **quality._asdict()}
+    facts |= {"orientation": orientation, "signature": signature(drawing.jpeg)}
     outlines = json.dumps(drawing.outlines, separators=(",", ":"))
     return Findings(
         json.dumps(facts), pack(cells.measurements), pack(cells.probabilities), outlines, None, drawing.jpeg
@@ -122,20 +125,24 @@ def _findings(
 
 
 def _field_findings(picture: Picture, settings: RunSettings) -> Findings:
-    traced, cells, quality = examine_field(image := open_picture(picture), settings)
+    image, orientation = open_picture(picture)
+    traced, cells, quality = examine_field(image, settings)
     drawing = sketch(image, map(polygon, traced.regions.cells), traced.diameter)
-    return _findings(image, traced.diameter, quality, cells, drawing)._replace(mask=encode_mask(traced.regions))
+    findings = _findings(image, orientation, traced.diameter, quality, cells, drawing)
+    return findings._replace(mask=encode_mask(traced.regions))
 
 
 def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[Findings]:
-    crops, diameter = [load(picture) for picture in pictures], settings.crop_diameter or 0
+    (crops, orientations), diameter = zip(*map(load_turned, pictures), strict=True), settings.crop_diameter or 0
     cells, tables = examine_crops(crops, settings)
     findings = []
     for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells, diameter), strict=True)):
         corners = polygon(cell or region_of(np.ones(crop.shape[:2], bool)))
         row = Examined(*(table[place : place + 1] for table in tables))
+        if is_stray_field(crop, diameter or np.inf):
+            quality, row.measurements["status"], row.probabilities["counted"] = Quality("whole field"), "overlap", False
         drawing = sketch(crop, [corners], diameter, least=_CROP_PIXELS)
-        findings.append(_findings(crop, diameter, quality, row, drawing))
+        findings.append(_findings(crop, orientations[place], diameter, quality, row, drawing))
     return findings
 
 # %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-14

@@ -94,6 +94,8 @@ def provenance(settings: RunSettings) -> dict[str, Any]:
     models = {"classifier": classifier}
     if settings.segmenter == "unet" and not settings.crops:
         models["segmenter"] = load_model("unet")
+    if settings.crops:
+        models["field_check"] = load_model("unet")
     return {
         "versions": _versions(),
         "models": {role: _identity(model) for role, model in models.items()},

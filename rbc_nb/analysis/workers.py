@@ -23,6 +23,7 @@ from .pipeline import examine
 from ..data.inputs import Picture, load
 from ..errors import InputError
 from ..inference.crop_scale import crop_diameter
+from ..inference.whole_fields import is_field, is_stray_field
 from ..models.store import load_model
 from ..results.schema import Findings, RunSettings
 
@@ -101,14 +102,28 @@ def examine_all(
         ) from error
 
 # %% ../../nbs/7_analysis/12_workers.ipynb #cell-13
+_PROBES = 5
+
+
+def _refuse_fields(sample: Mapping[str, np.ndarray]) -> None:
+    probes = list(sample)[:_PROBES]
+    if len(fields := [name for name in probes if is_field(sample[name])]) > len(probes) / 2:
+        raise InputError(
+            f"--crops is for pictures of one cell each, but these are whole fields, such as {fields[0]}. "
+            "Analyse them without --crops."
+        )
+
+
 def with_crop_scale(
     pictures: Mapping[str, Picture], checksums: Mapping[str, str], settings: RunSettings
 ) -> RunSettings:
     """Add the scale that crops share. Checksums shuffle them, so the first are a fair sample."""
-    sample: list[np.ndarray] = []
+    sample: dict[str, np.ndarray] = {}
     for _, name in sorted({content: name for name, content in checksums.items()}.items()):
         with suppress(InputError):
-            sample.append(load(pictures[name]))
-        if len(sample) == 3 * CROPS_AT_ONCE or sum(crop.nbytes for crop in sample) > 3 * PIXELS_AT_ONCE:
+            sample[name] = load(pictures[name])
+        if len(sample) == 3 * CROPS_AT_ONCE or sum(crop.nbytes for crop in sample.values()) > 3 * PIXELS_AT_ONCE:
             break
-    return replace(settings, crop_diameter=crop_diameter(sample, load_model(settings.model)))
+    _refuse_fields(sample)
+    crops = [crop for crop in sample.values() if not is_stray_field(crop)] or list(sample.values())
+    return replace(settings, crop_diameter=crop_diameter(crops, load_model(settings.model)))

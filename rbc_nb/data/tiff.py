@@ -174,4 +174,4 @@ def tiff_picture(tiff: tifffile.TiffFile) -> TiffPicture:
     count = 1 if len(planes) > 1 else max(len(alike), first.imagedepth, stacked)
     orientation = first.tags.valueof("Orientation", chain[0].tags.valueof("Orientation", 1))
     known = set(map(id, alike))
-    return TiffPicture(planes, int(orientation), count, [page for page in pages if id(page) not in known])
+    return TiffPicture(planes, orientation, count, [page for page in pages if id(page) not in known])

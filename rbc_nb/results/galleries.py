@@ -30,7 +30,7 @@ from .results_store import ResultsStore
 # %% ../../nbs/4_results/29_galleries.ipynb #cell-5
 def reviewable_pictures(stored: ResultsStore) -> pd.DataFrame:
     """The `sample` and `quality` of each `stored` picture that could be read, without the copies in a sample."""
-    rows = [(name, listed.sample, listed.checksum) for name, listed in stored.listing.items() if not listed.error]
+    rows = [(name, own.sample, own.checksum) for name, own in stored.listing.items() if not (own.error or own.copy_of)]
     table = pd.DataFrame(rows, columns=["image", "sample", "checksum"]).drop_duplicates(["sample", "checksum"])
     quality = [stored.facts(image)["verdict"] for image in table.image]
     return table.assign(quality=quality).set_index("image")[["sample", "quality"]]

@@ -55,6 +55,7 @@ class Listed(NamedTuple):
     names: str  # the key of its cells' names
     pixel_size: float | None = None  # in µm. Format 1 has none here, since it stored the cells' sizes
     details: dict[str, str] | None = None  # of its sample, from the sample sheet
+    copy_of: str = ""  # the picture that counts in its place, if that is the same photo in another file
 
 
 Listing = dict[str, Listed]

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['SUMMARIES', 'read_run', 'is_behind', 'TabledCells', 'ResultsStore', 'stage_mask', 'publish', 'open_store',
-           'originals']
+           'find_originals', 'originals']
 
 # %% ../../nbs/4_results/25_results_store.ipynb #cell-2
 import json
@@ -137,8 +137,8 @@ class ResultsStore(TabledCells):
 
     def count(self, images: Iterable[str]) -> pd.DataFrame:
         """The rows of images.csv for some `images`."""
-        rows = [(name, *self.listing[name][:3], self.pixel_size(name)) for name in images]
-        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum", "pixel_size"])
+        rows = [(name, *self.listing[name][:3], self.pixel_size(name), self.listing[name].copy_of) for name in images]
+        pictures = pd.DataFrame(rows, columns=["image", "sample", "error", "checksum", "pixel_size", "copy_of"])
         rules = Rules.described(self.run["grading"])
         return image_table(pictures, self.recall, self.run["classes"], rules)
 
@@ -223,18 +223,27 @@ def open_store(folder: Path, fingerprint: str | None = None, *, editing: bool = 
         yield ResultsStore(folder, home, database, run, listing)
 
 # %% ../../nbs/4_results/25_results_store.ipynb #cell-16
-def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], np.ndarray]:
-    """Return a function that reads a `listing`'s picture by its name, from a `source` or else where it was."""
+def find_originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], Picture]:
+    """Return a function that finds a `listing`'s picture by its name, unchanged, in a `source` or else where it was."""
     places: Mapping[str, Picture] = {name: Path(listed.path) for name, listed in listing.items() if listed.path}
     places = places if source is None else gather(source)
 
-    def read(image: str) -> np.ndarray:
+    def find(image: str) -> Picture:
         place, advice = places.get(image), "Give --source (source=) the input that was analysed, where it now lies."
-        if place is None or (isinstance(place, Path) and not place.is_file()):
+        try:
+            content = None if place is None else checksum(place)
+        except OSError:
+            content = None
+        if place is None or content is None:
             raise InputError(f"Cannot find the picture {place or image}. {advice}")
-        picture = load(place)
-        if checksum(place) != listing[image].checksum:
+        if content != listing[image].checksum:
             raise InputError(f"The picture {image} has changed since it was analysed. {advice} Or analyse it again.")
-        return picture
+        return place
 
-    return read
+    return find
+
+
+def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], np.ndarray]:
+    """Return a function that reads the picture which `find_originals` finds for a `listing` and a `source`."""
+    find = find_originals(listing, source)
+    return lambda image: load(find(image))

@@ -120,9 +120,7 @@ class RunSettings:
 class Findings(NamedTuple):
     """What was found in one picture. It holds no names of cells."""
 
-    facts: (
-        str  # JSON: its size, a normal cell's diameter in pixels, all the fields of its `Quality`, and its film's facts
-    )
+    facts: str  # JSON: its size, orientation and signature, a normal cell's diameter, its `Quality`, its film's facts
     measurements: bytes  # a packed table of the `MEASURED` columns
     probabilities: bytes | None  # a packed table of what the classifier made of each cell
     outlines: str  # of its `Sketch`, as JSON

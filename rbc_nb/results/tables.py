@@ -120,7 +120,7 @@ def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], 
     Parameters
     ----------
     pictures
-        Rows of `image`, `sample`, `error`, `checksum` and `pixel_size`.
+        Rows of `image`, `sample`, `error`, `checksum` and `pixel_size`, and perhaps what each is a `copy_of`.
     recall
         Gives a part of what is stored of a picture.
     classes, rules
@@ -130,6 +130,8 @@ def image_table(pictures: pd.DataFrame, recall: Recall, classes: Sequence[str], 
     figures, counts = _figures(pictures, recall, classes, names, rules), [f"count_{name}" for name in names]
     verdicts = figures.pop("verdict").to_numpy(str)
     first = pictures.groupby(["sample", "checksum"]).image.transform("first")
+    if "copy_of" in pictures:
+        first = pictures.copy_of.where(pictures.copy_of != "", first)
     faults = [verdicts != "ok", figures.cells == 0, first != pictures.image]
     quality = np.select(faults, [verdicts, np.array("no cells"), np.array("duplicate")], "ok")
     shares = 100 * figures[counts].div(figures.cells.where(figures.cells > 0), axis=0)
