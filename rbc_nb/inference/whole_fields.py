@@ -37,7 +37,7 @@ def _dark_spots(image: np.ndarray) -> int:
     is_dark = small < cv2.convertScaleAbs(cv2.blur(small, (side // 4 + 1,) * 2), alpha=0.96)
     areas = cv2.connectedComponentsWithStats(is_dark.view(np.uint8))[2][1:, cv2.CC_STAT_AREA]
     areas = np.sort(areas[areas >= _SPECK])
-    return np.count_nonzero(4 * areas >= areas[3 * len(areas) // 4]) if len(areas) else 0
+    return int((4 * areas >= areas[3 * len(areas) // 4]).sum()) if len(areas) else 0
 
 
 def is_stray_field(image: np.ndarray, diameter: float = math.inf) -> bool:
