@@ -143,13 +143,16 @@ def export(
     kind: Annotated[str, typer.Argument(metavar="FORMAT", help="qupath, imagej, coco, overlays or crops.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for the exported files.")],
     source: Pictures = None,
+    film: Annotated[
+        bool, typer.Option("--film", help="Export parasites, white cells, nucleated red cells and platelets instead.")
+    ] = False,
 ) -> None:
     """Write results, with their corrections, for other tools."""
     from rbc_nb.analysis import export
     from rbc_nb.data.inputs import count_of
 
     with plain_errors():
-        written = export.export(results, kind, out, source=source)
+        written = export.export(results, kind, out, source=source, film=film)
     typer.echo(f"Wrote {count_of(len(written), 'file')} to {typer.format_filename(out)}")
 
 # %% ../nbs/cli.ipynb #cell-14

@@ -21,6 +21,7 @@ from ..evidence.design import Design, read_design
 from ..evidence.output import Evidence, evidence_folder, write_evidence
 from ..evidence.wording import in_words
 from ..results.details import renamed_columns
+from ..results.film_corrections import PARASITE, film_name
 from ..results.report import Report
 
 # %% ../../nbs/7_analysis/19_compare.ipynb #cell-5
@@ -29,11 +30,12 @@ def _as_list(names: str | Iterable[str]) -> list[str]:
 
 
 def _chosen_classes(report: Report, written: Sequence[str]) -> list[str]:
-    known = [*report.method.classes, *report.method.traits]
+    usual = [*report.method.classes, *report.method.traits]
+    known = usual + [PARASITE] * bool(film_name(PARASITE, usual))
     chosen = {name: match_class(name, known) or match_class(name.removeprefix("pct_"), known) or "" for name in written}
     if unknown := [name for name in chosen if not chosen[name]]:
         raise InputError(f"These results have no class {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    return list(dict.fromkeys(chosen.values())) or known
+    return list(dict.fromkeys(chosen.values())) or usual
 
 
 def _shares_and_gaps(report: Report, design: Design, classes: Sequence[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -119,7 +121,8 @@ def compare(
     groups
         The values of `by` to compare, in this order. Numbers are then groups too. By default, all in natural order.
     classes
-        The classes to compare. By default, all. Fewer need less correction, so choose them before looking.
+        The classes to compare. By default, all but "parasite". Fewer need less correction, so choose them before
+        looking.
 
     Returns
     -------

@@ -21,11 +21,12 @@ from .. import __version__
 from .result import Analysis, as_analysis, warn_of_missing
 from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
-from ..data.images import background_colour, rescale
+from ..data.images import rescale
 from ..data.inputs import Source, load, open_picture
 from ..data.tiles import BOX
 from ..errors import InputError
 from ..results.drawing import NOT_COUNTED, Mark, draw_marks, marks
+from ..results.film_gallery import FILM_MARKS, TILE_WIDTHS, film_cells, square_around
 from ..results.folder import take_folder
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set, stored_points
 from ..results.legend import with_legend
@@ -35,7 +36,9 @@ from ..results.results_store import ResultsStore, find_originals
 
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-5
 class _Exported:
-    """The pictures of some results that could be analysed, and their cells."""
+    """The pictures of some results that could be analysed, and their red cells."""
+
+    suffix, subject, crop_width = "", "red cell", 2.0  # of the files' names; of a COCO file; in normal cells
 
     def __init__(self, stored: ResultsStore, source: Source | None) -> None:
         self.stored, self.classes, self.are_crops = stored, stored.run["classes"], stored.run["settings"]["crops"]
@@ -50,6 +53,15 @@ class _Exported:
         cells, outlines = self.stored.recall(image, "cells"), json.loads(self.stored.found(image, "outlines"))
         rows = (dict(zip(cells.dtype.names, values, strict=True)) for values in cells.tolist())
         return [row | {"outline": at} for row, at in zip(rows, outlines, strict=True) if row["status"] != NOT_A_CELL]
+
+    def film(self, image: str) -> list[dict[str, Any]]:
+        """A picture's parasitised cells and its rows of others.csv, with their kinds in the place of morphologies."""
+        cells = film_cells(self.stored.recall(image, "cells"), self.stored.recall(image, "others"))
+        return [
+            {"cell": number, "morphology": kind, "morphology_confidence": confidence, "corrected": corrected}
+            | dict(zip(BOX, (*outline[:2], outline[4] + 1, outline[5] + 1), strict=True), outline=outline)
+            for number, (kind, _, outline, confidence, corrected) in enumerate(cells, 1)
+        ]
 
     def count(self, image: str) -> int:
         """How many `rows` a picture has."""
@@ -83,6 +95,28 @@ def _polygon(row: dict[str, Any], mask: Mask | None) -> np.ndarray:
     return points + 0.5 if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0])
 
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-8
+class _ExportedFilm(_Exported):
+    """The same pictures, with their parasitised cells, white cells, nucleated red cells and platelets."""
+
+    suffix, subject, crop_width = ".film", "blood cell", max(TILE_WIDTHS.values())
+
+    def __init__(self, stored: ResultsStore, source: Source | None) -> None:
+        super().__init__(stored, source)
+        self.classes, self.marks = [*FILM_MARKS], {kind: mark._replace(name=kind) for kind, mark in FILM_MARKS.items()}
+
+    def rows(self, image: str) -> list[dict[str, Any]]:
+        return self.film(image)
+
+    def count(self, image: str) -> int:
+        return len(self.film(image))
+
+    def shapes(self, image: str) -> Iterator[Shape]:
+        for row in self.film(image):
+            left, top, right, bottom = (row[name] for name in BOX)
+            corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+            yield Shape(row, corners, self.marks[row["morphology"]])
+
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-11
 class _File(NamedTuple):
     name: str
     image: str
@@ -92,7 +126,7 @@ class _File(NamedTuple):
 
 def _for_each_picture(results: _Exported, suffix: str, make: Callable[[str], bytes]) -> Iterator[_File]:
     for image, path in safe_names(results.images).items():
-        yield _File(path + suffix, image, results.count(image), partial(map, make, [image]))
+        yield _File(path + results.suffix + suffix, image, results.count(image), partial(map, make, [image]))
 
 
 def _plan_qupath(results: _Exported) -> Iterator[_File]:
@@ -105,11 +139,13 @@ def _plan_imagej(results: _Exported) -> Iterator[_File]:
 
 
 def _overlay(results: _Exported, image: str) -> bytes:
-    picture, rows = results.original(image).copy(), results.rows(image)
-    plain = [NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in rows]
+    picture, film = results.original(image).copy(), results.film(image)
+    red = [] if isinstance(results, _ExportedFilm) else results.rows(image)
+    plain = [NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in red]
+    rows, plain = red + film, plain + [FILM_MARKS[row["morphology"]] for row in film]
     starred = [mark._replace(tag=mark.tag + "*" * row["corrected"]) for mark, row in zip(plain, rows, strict=True)]
     draw_marks(picture, [row["outline"] for row in rows], picture.shape[1], starred)
-    key = [mark for mark in marks(results.classes) if mark in plain]
+    key = [mark for mark in (*marks(results.classes), *FILM_MARKS.values()) if mark in plain]
     key += [Mark("named by a person", "", "*")] * any(row["corrected"] for row in rows)
     return bytes(imagecodecs.jpeg8_encode(with_legend(picture, key, results.stored.pixel_size(image)), 85))
 
@@ -117,13 +153,15 @@ def _overlay(results: _Exported, image: str) -> bytes:
 def _plan_overlays(results: _Exported) -> Iterator[_File]:
     return _for_each_picture(results, ".jpg", partial(_overlay, results))
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-11
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-14
 def _coco(results: _Exported) -> Iterator[bytes]:
-    images, classes = results.images, results.classes
+    images, classes, title = results.images, results.classes, f"{results.subject.capitalize()}s"
     sizes = ({side: facts[side] for side in ("width", "height")} for facts in map(results.stored.facts, images))
     head = {
-        "info": {"description": f"Red cells as named by rbc_nb {__version__}. For research, not diagnosis."},
-        "categories": [{"id": at, "name": name, "supercategory": "red cell"} for at, name in enumerate(classes, 1)],
+        "info": {"description": f"{title} as named by rbc_nb {__version__}. For research, not diagnosis."},
+        "categories": [
+            {"id": at, "name": name, "supercategory": results.subject} for at, name in enumerate(classes, 1)
+        ],
         "images": [{"id": at, "file_name": name, **size} for at, name, size in zip(count(1), images, sizes)],
     }
     yield f'{json.dumps(head)[:-1]}, "annotations": ['.encode()
@@ -135,19 +173,13 @@ def _coco(results: _Exported) -> Iterator[bytes]:
 
 
 def _plan_coco(results: _Exported) -> Iterator[_File]:
-    yield _File("coco.json", "", sum(map(results.count, results.images)), partial(_coco, results))
+    yield _File(f"coco{results.suffix}.json", "", sum(map(results.count, results.images)), partial(_coco, results))
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-14
-_CROP_CELLS = 2  # a crop's width, in normal cells
-
-
-def _crop(results: _Exported, image: str, x: int, y: int, side: int, usual: int) -> Iterator[bytes]:
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-17
+def _crop(results: _Exported, image: str, box: list[int], side: int, usual: int) -> Iterator[bytes]:
     crop = results.original(image)
     if not results.are_crops:
-        left, top = x - side // 2, y - side // 2
-        part = crop[max(top, 0) : top + side, max(left, 0) : left + side]
-        crop = np.full((side, side, 3), background_colour(part), np.uint8)
-        crop[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
+        crop = square_around(crop, box, side)
         if abs(side / usual - 1) > 0.05:  # crops must share a scale
             crop = rescale(crop, (usual, usual))
     yield bytes(imagecodecs.png_encode(crop, level=1))
@@ -156,21 +188,20 @@ def _crop(results: _Exported, image: str, x: int, y: int, side: int, usual: int)
 def _plan_crops(results: _Exported) -> Iterator[_File]:
     stored, images = results.stored, results.images
     facts = {image: stored.facts(image) for image in images}
-    passed = [image for image in images if facts[image]["verdict"] == "ok"]
-    cells = stored.cells(passed, ["image", "cell", "status", "morphology", *BOX])
+    passed = [image for image in images if facts[image]["verdict"] == "ok" and results.count(image)]
     sample_of = {image: f"sample-{stored.listing[image].sample}" for image in images}
     classes, samples, stems = (
         safe_names(names, flat=True) for names in (results.classes, dict.fromkeys(sample_of.values()), images)
     )
-    sides = {image: round(_CROP_CELLS * facts[image]["diameter"]) for image in cells.image.unique()}
+    sides = {image: round(results.crop_width * facts[image]["diameter"]) for image in passed}
     usual = median_low(sides.values() or [0])
-    for row in cells[cells.status == "counted"].itertuples():
-        centre = (row.x_min + row.x_max) // 2, (row.y_min + row.y_max) // 2
-        content = partial(_crop, results, row.image, *centre, sides[row.image], usual)
-        folder = f"{classes[row.morphology]}/{samples[sample_of[row.image]]}"
-        yield _File(f"{folder}/{stems[row.image]}-{row.cell}.png", row.image, 1, content)
+    for image in passed:
+        for row in (row for row in results.rows(image) if row.get("status", "counted") == "counted"):
+            content = partial(_crop, results, image, [row[name] for name in BOX], sides[image], usual)
+            folder = f"{classes[row['morphology']]}/{samples[sample_of[image]]}"
+            yield _File(f"{folder}/{stems[image]}-{row['cell']}{results.suffix}.png", image, 1, content)
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-17
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-20
 _PLANS = {
     "qupath": _plan_qupath,
     "imagej": _plan_imagej,
@@ -198,9 +229,9 @@ def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | 
             f"{out} lies in the input, where the next run would analyse the {format}. Choose another --out."
         )
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-18
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-21
 def export(
-    results: str | Path | Analysis, format: str, out: str | Path, *, source: Source | None = None
+    results: str | Path | Analysis, format: str, out: str | Path, *, source: Source | None = None, film: bool = False
 ) -> pd.DataFrame:
     """Write the cells of some results, with their corrections, for another tool.
 
@@ -215,6 +246,8 @@ def export(
         The folder to write to.
     source
         The input that was analysed, if it has moved or was made of arrays.
+    film
+        Write the parasitised cells, white cells, nucleated red cells and platelets, in place of the red cells.
 
     Returns
     -------
@@ -227,9 +260,9 @@ def export(
     with as_analysis(results).stored() as stored:
         _check_place(path, stored, format, source)
         warn_of_missing(stored)
-        files = list(_PLANS[format](exported := _Exported(stored, source)))
+        files = list(_PLANS[format](exported := (_ExportedFilm if film else _Exported)(stored, source)))
         upgrade(path)
-        with take_folder(path, [file.name for file in files], group=format) as folder:
+        with take_folder(path, [file.name for file in files], group=format + exported.suffix) as folder:
             for file in files:
                 folder.stage(file.name, file.content())
             folder.publish()

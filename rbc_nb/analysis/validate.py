@@ -23,6 +23,7 @@ from ..evidence.manual_counts import pair_shares, read_counts, with_grades
 from ..evidence.output import Evidence, evidence_folder, write_evidence
 from ..evidence.validation_figures import bland_altman_figure, confusion_figure, passing_bablok_figure
 from ..results.apply_corrections import CORRECTIONS
+from ..results.film_corrections import PARASITE, film_name
 from ..results.grading import Rules
 from ..results.lab_rates import RATES
 from ..results.pages import method_of
@@ -40,6 +41,7 @@ class _Check(NamedTuple):
 
 def _against_percentages(samples: pd.DataFrame, rules: Rules, sheet: Path) -> _Check:
     classes = [column.removeprefix("count_") for column in samples if column.startswith("count_")]
+    classes += [PARASITE] * bool(film_name(PARASITE, classes))
     ours, _ = assessed_shares(samples, [name for name in classes if f"pct_{name}" in samples], rules.defects)
     counts = read_counts(sheet, ours)
     pairs = with_grades(pair_shares(ours, counts), samples, rules)

@@ -38,7 +38,11 @@ def assessed_shares(
     facts = samples[["sample", "images", "not_assessed", "diameter_um"]].itertuples(index=False)
     for (sample, images, stated, diameter), own in zip(facts, shares, strict=True):
         row = dict(zip(classes, own, strict=True))
-        causes = {name: "no pixel size" for name, share in row.items() if not share >= 0}
+        causes = {
+            name: "no pixel size" if name in SIZES else "not looked for"
+            for name, share in row.items()
+            if not share >= 0
+        }
         causes |= {name: cause for name, cause in causes_in(stated).items() if any(one in cause for one in defects)}
         causes |= dict.fromkeys(SIZES, "the pixel size is implausible") if is_implausible(diameter) else {}
         rows.append({name: share for name, share in row.items() if name not in causes})

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FILM_MARKS', 'TILE_WIDTHS', 'MOST_CLOSE_UPS', 'CLOSE_UP_PIXELS', 'Member', 'FilmCell', 'box_outline', 'film_cells',
-           'close_ups', 'at_even_steps', 'film_examples']
+           'square_around', 'close_ups', 'at_even_steps', 'film_examples']
 
 # %% ../../nbs/4_results/45_film_gallery.ipynb #cell-2
 import json
@@ -59,11 +59,17 @@ def film_cells(cells: np.ndarray, others: np.ndarray) -> list[FilmCell]:
 MOST_CLOSE_UPS, CLOSE_UP_PIXELS = 24, 192
 
 
-def _close_up(image: np.ndarray | Scan, box: Sequence[int], side: int) -> str:
-    left, top = ((start + stop - side) // 2 for start, stop in zip(box[:2], box[2:], strict=True))
+def square_around(image: np.ndarray | Scan, box: Sequence[int], side: int) -> np.ndarray:
+    """The part of an `image` around a `box` that is `side` pixels wide. Beyond the edge it has the colour of glass."""
+    left, top = ((start + stop) // 2 - side // 2 for start, stop in zip(box[:2], box[2:], strict=True))
     part = image[max(top, 0) : top + side, max(left, 0) : left + side]
-    tile = np.full((side, side, 3), background_colour(part), np.uint8)
-    tile[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
+    square = np.full((side, side, 3), background_colour(part), np.uint8)
+    square[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
+    return square
+
+
+def _close_up(image: np.ndarray | Scan, box: Sequence[int], side: int) -> str:
+    tile = square_around(image, box, side)
     tile = rescale(tile, (CLOSE_UP_PIXELS,) * 2) if side > CLOSE_UP_PIXELS else tile
     return data_url(bytes(imagecodecs.jpeg8_encode(tile, 90, subsampling="444")))
 

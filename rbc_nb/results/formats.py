@@ -38,7 +38,9 @@ def stored_points(points: np.ndarray, width: int, height: int, orientation: int)
     return points[:, ::-1] if orientation > 4 else points
 
 # %% ../../nbs/4_results/26_formats.ipynb #cell-11
-_MEASURED = ("morphology_confidence", "shape_confidence", "diameter_um", *FEATURES)
+_MEASURED = ("morphology_confidence", "shape_confidence", "inclusion_confidence", "diameter_um", *FEATURES)
+_ATTRIBUTES = ("cell", "status", "shape", "corrected", "inclusion")
+_INCLUSION_NAMES = {"parasite": ["parasite"], "other": ["other inclusion"]}
 
 
 class Shape(NamedTuple):
@@ -51,7 +53,8 @@ class Shape(NamedTuple):
     @property
     def aside(self) -> list[str]:
         """What sets it apart from the counted cells that the model named."""
-        return [self.row["status"]] * (self.row["status"] != "counted") + ["corrected"] * self.row["corrected"]
+        status, inclusion = self.row.get("status", "counted"), _INCLUSION_NAMES.get(self.row.get("inclusion", ""), [])
+        return [status] * (status != "counted") + ["corrected"] * self.row["corrected"] + inclusion
 
 
 def geojson(shapes: Iterable[Shape]) -> bytes:
@@ -65,7 +68,7 @@ def geojson(shapes: Iterable[Shape]) -> bytes:
                 "name": " ".join([str(shape.row["cell"]), *shape.aside]),
                 "classification": {"name": shape.mark.name, "color": list(bytes.fromhex(shape.mark.colour[1:]))},
                 "measurements": {
-                    name: shape.row[name] for name in ("cell", *_MEASURED) if np.isfinite(shape.row[name])
+                    name: shape.row[name] for name in ("cell", *_MEASURED) if np.isfinite(shape.row.get(name, np.nan))
                 },
             },
         }
@@ -98,5 +101,5 @@ def coco_annotation(shape: Shape, classes: Sequence[str]) -> dict[str, Any]:
         "area": cv2.contourArea(shape.points.astype(np.float32)),
         "iscrowd": 0,
         "score": shape.row["morphology_confidence"],
-        "attributes": {name: shape.row[name] for name in ("cell", "status", "shape", "corrected")},
+        "attributes": {name: shape.row[name] for name in _ATTRIBUTES if name in shape.row},
     }
