@@ -7,7 +7,7 @@ __all__ = ['FIELD_SETS', 'field_parts']
 import pandas as pd
 
 from .datasets import manifest
-from .labels import uganda_photos
+from .labels import nlm_cells, uganda_photos
 
 # %% ../../nbs/0_data/12_parts.ipynb #cell-4
 FIELD_SETS = ("chula-rbc12", "uganda-sickle", "bccd", "bcisc", "pbc", "aslan-bcd")
@@ -16,6 +16,8 @@ FIELD_SETS = ("chula-rbc12", "uganda-sickle", "bccd", "bcisc", "pbc", "aslan-bcd
 def _groups(dataset: str) -> pd.Series:
     if dataset == "uganda-sickle":
         return uganda_photos().set_index("image").field
+    if dataset == "nlm-malaria":  # some patients have several slides
+        return nlm_cells().set_index("image").slide.str.extract(r"C(\d+)", expand=False).astype(int)
     pictures = (
         manifest(dataset).query("path.str.endswith('.jpg') or path.str.endswith('.png')").set_index("path", drop=False)
     )
@@ -25,7 +27,7 @@ def _groups(dataset: str) -> pd.Series:
 
 
 def field_parts(dataset: str) -> pd.DataFrame:
-    """One row a picture of one of the `FIELD_SETS`: `image`, `group`, and `part` (training, tuning or test)."""
+    """One row a picture of `nlm-malaria` or of the `FIELD_SETS`: `image`, `group`, `part` (training, tuning, test)."""
     table = _groups(dataset).rename_axis("image").reset_index(name="group")
     parts = (table.group % 5).map({0: "test", 1: "tuning"}).fillna("training")
     return table.assign(part="test" if dataset == "aslan-bcd" else parts)

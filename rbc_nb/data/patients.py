@@ -14,21 +14,25 @@ from PIL import Image
 
 from ..classes import SHAPE_OF
 from .files import write_csv, write_text, write_whole
+from .inclusions import PARASITES, add_inclusion, class_of, host_cell
 from .microscope import Look, Slide, photograph
 from .morphology import draw_cell, random_cell
 from .other_objects import add_platelet, add_white_cell
-from .tiles import central_point
+from .tiles import BOX, central_point
 from ..errors import InputError
 
 # %% ../../nbs/0_data/07_patients.ipynb #cell-5
 _SHAPE, _DIAMETER = (600, 800), 30
-_TRUTH = ["cell", "x", "y", "x_min", "y_min", "x_max", "y_max", "status", "shape", "morphology", "size", "hypochromic"]
+_TRUTH = ["cell", "x", "y", *BOX, "status", "shape", "morphology", "size", "hypochromic", "inclusion"]
 
 
 def thin_film(
     mix: Mapping[str, float], rng: np.random.Generator, *, cells: int = 240
 ) -> tuple[np.ndarray, pd.DataFrame]:
-    """A picture of up to that many red cells, with a white cell and platelets, and a row for each red cell."""
+    """A picture of up to that many red cells, with a white cell and platelets, and a row for each red cell.
+
+    The `mix` gives the fractions of morphologies, and of `PARASITES`, which are drawn in normal cells.
+    """
     slide, taken = Slide.blank(_SHAPE), np.zeros(_SHAPE, bool)
     spots = iter(rng.random((20 * cells, 2)) @ [_SHAPE[1], 1j * _SHAPE[0]])
     for add in [add_white_cell] + [add_platelet] * (cells // 16):
@@ -36,19 +40,23 @@ def thin_film(
         window.add(body, taken)
     rows: list[tuple] = []
     for name in rng.choice(list(mix), cells, p=list(mix.values())).tolist():
-        cell = random_cell(name, rng, odd_size=0, hypochromia=0)
+        morphology, inclusion = ("normal", name) if name in PARASITES else (name, "")
+        cell = host_cell(random_cell(morphology, rng, odd_size=0, hypochromia=0), inclusion, rng)
         for spot in (spot for spot in spots if not taken[int(spot.imag), int(spot.real)]):
             patch = draw_cell(cell, spot, _DIAMETER)
             there, here = patch.window.slices(_SHAPE)
             if (seen := patch.mask[here].astype(np.uint8)).any() and not (taken[there] & seen).any():
                 patch.window.add(patch.thickness, slide.haemoglobin)
                 patch.window.add(patch.mask, taken)
+                if inclusion:
+                    add_inclusion(slide, cell, patch, _DIAMETER, rng)
                 left, top, width, height = cv2.boundingRect(seen)
                 places = np.add(
                     [central_point(seen), (left, top), (left + width, top + height)], (there[1].start, there[0].start)
                 )
                 status = "counted" if seen.sum() == patch.mask.sum() else "border"
-                rows.append((len(rows) + 1, *places.ravel(), status, SHAPE_OF[name], name, cell.size, cell.hypochromic))
+                labels = SHAPE_OF[cell.morphology], cell.morphology, cell.size, cell.hypochromic, class_of(inclusion)
+                rows.append((len(rows) + 1, *places.ravel(), status, *labels))
                 break
     return photograph(slide, Look(), _DIAMETER, rng)[0], pd.DataFrame(rows, columns=_TRUTH)
 
@@ -57,6 +65,7 @@ PATIENTS = {
     "simulated-healthy": {"normal": 0.98, "ovalocyte": 0.02},
     "simulated-sickle": {"normal": 0.72, "sickle": 0.18, "target": 0.1},
     "simulated-elliptocytosis": {"normal": 0.5, "elliptocyte": 0.35, "ovalocyte": 0.15},
+    "simulated-malaria": {"normal": 0.97, "falciparum ring": 0.027, "falciparum trophozoite": 0.003},
 }
 PIXEL_SIZE = 0.25  # µm, which makes a normal cell 30 pixels wide
 _NOTE = f"""These smears are simulated. No patient is behind them.
@@ -78,7 +87,7 @@ def write_patients(
     seed
         Another seed draws other cells.
     patients
-        Each one's name, and the fraction of each morphology among their cells.
+        Each one's name, and the fraction of each morphology or parasite among their cells.
 
     Returns
     -------
