@@ -83,6 +83,12 @@ DATASETS = {
         licence="CC BY 4.0, as third parties report it",
         credit="Acevedo et al. 2020, doi 10.17632/snkd93bnjr.1",
     ),
+    "nlm-malaria": Dataset(
+        repository="ronak66/Malaria-Parasite-Detection",
+        commit="77e50f77cd0f7ed396843d6277c12a295d8efe11",
+        licence="Published for open use by the US National Library of Medicine; we could not read its terms",
+        credit="Rajaraman et al. 2018, doi 10.7717/peerj.4568",
+    ),
 }
 
 # %% ../../nbs/0_data/09_datasets.ipynb #cell-9

@@ -26,8 +26,8 @@ from .random_views import random_view
 # %% ../../nbs/9_pretraining/09_cellnet.ipynb #cell-5
 SHARES = {
     "simulated": 0.14,
-    "warped": 0.215,
-    "mimics": 0.02,
+    "warped": 0.205,
+    "mimics": 0.03,
     "flattened": 0.035,
     "chula": 0.18,
     "chula, in fields": 0.14,

@@ -120,6 +120,8 @@ def _simulated_field(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
         mix=dict(zip(MORPHOLOGIES, rng.dirichlet([3 + 12 * (seed % 2)] + [1] * (len(MORPHOLOGIES) - 1)), strict=True)),
         crowding=rng.uniform(0.15, 0.7),
         overlaps=0.25 * rng.random() ** 2,
+        parasites=0.2 * (seed % 6 == 1),  # a ring makes no target cell, and a gametocyte is no sickle cell
+        inclusions=0.2 * (seed % 6 == 3),
     )
     cells = field.cells[(field.cells.status != "border") & (field.cells.shared < 0.4)]
     clear = cv2.distanceTransform((field.mask == 0).astype(np.uint8), cv2.DIST_L2, 3) > 0.4 * field.diameter
