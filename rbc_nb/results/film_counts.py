@@ -44,7 +44,7 @@ def count_parasites(cells: np.ndarray, diameter: float, confident: float) -> dic
     return dict(zip(PARASITE_TALLIES, [in_share.sum(), hits.sum(), (hits & named).sum(), *places, *aside], strict=True))
 
 # %% ../../nbs/4_results/41_film_counts.ipynb #cell-9
-OTHER_TALLIES = {kind: f"{kind}s" for kind in OTHER_CELLS}
+OTHER_TALLIES = dict(zip(OTHER_CELLS, ("white_cells", "nucleated_red_cells", "platelets_found"), strict=True))
 
 
 def count_others(others: np.ndarray, facts: Mapping[str, Any]) -> dict[str, int]:

@@ -32,8 +32,8 @@ def _sum(values: np.ndarray) -> float:
 
 def _other_cells(pictures: _Columns) -> dict[str, float]:
     row = {name: _sum(pictures[name]) for name in OTHER_TALLIES.values()}
-    red_cells = (pictures["cells_assessed"] + pictures["cells_border"] / 2)[pictures["platelets"] >= 0]
-    return row | {"platelets_per_1000": round(1000 * row["platelets"] / (red_cells.sum() or np.nan), 1)}
+    red_cells = (pictures["cells_assessed"] + pictures["cells_border"] / 2)[pictures["platelets_found"] >= 0]
+    return row | {"platelets_per_1000": round(1000 * row["platelets_found"] / (red_cells.sum() or np.nan), 1)}
 
 
 def _parasites(pictures: _Columns, uncounted: int, rules: ParasiteRules) -> dict[str, Any]:

@@ -151,9 +151,11 @@ class _Sample:
     @property
     def other_cells(self) -> dict[str, tuple[str, str]]:
         """For each kind of other cell, its label and its count as text, which is empty if it was not assessed."""
-        counts = {name: "" if pd.isna(count := self.row[name]) else f"{count:,}" for name in OTHER_TALLIES.values()}
-        counts["platelets"] += f" ({self.row['platelets_per_1000']:.0f} per 1,000)" * bool(counts["platelets"])
-        return {kind: (name.replace("_", " "), counts[name]) for kind, name in OTHER_TALLIES.items()}
+        counts = {
+            kind: "" if pd.isna(count := self.row[name]) else f"{count:,}" for kind, name in OTHER_TALLIES.items()
+        }
+        counts["platelet"] += f" ({self.row['platelets_per_1000']:.0f} per 1,000)" * bool(counts["platelet"])
+        return {kind: (f"{kind.replace('_', ' ')}s", count) for kind, count in counts.items()}
 
 # %% ../../nbs/4_results/08_summary.ipynb #cell-18
 class Summary(_Sample):
