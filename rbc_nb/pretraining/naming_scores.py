@@ -44,7 +44,7 @@ def boxed_cells_found(named: pd.DataFrame) -> dict[str, float]:
 
 def _screening(named: pd.DataFrame) -> Iterator[Score]:
     yield "Uganda", "boxed cells called sickle", boxed_cells_found(named)
-    shares = (named.morphology == "sickle").groupby([named.smears, named.group]).mean()
+    shares = (named.morphology == "sickle").groupby([named.smears, pd.factorize(named.group)[0]]).mean()
     positive, negative = shares[POSITIVE], shares[NEGATIVE]
     auroc = _resampled(_auroc, positive.to_numpy(), negative.to_numpy())
     yield "Uganda", "AUROC of fields", {"n": len(positive) + len(negative)} | auroc

@@ -51,6 +51,7 @@ ALIYU_ACCURACY = pd.DataFrame(
         (250, "alexnet"): [11, 33, 33, 10, 10],
     },
     index=["acanthocyte", "elliptocyte", "sickle", "teardrop", "normal"],
+    dtype=float,
 )
 ALIYU_ACCURACY.loc["mean of classes"] = ALIYU_ACCURACY.mean()
 ALIYU_CAVEAT = (

@@ -21,7 +21,7 @@ _NAMES = ["classifier", "image", "label", "predicted", "trained_on", "tested_on"
 
 def parse_table(content: bytes) -> pd.DataFrame:
     """The table in one of a report's CSV files."""
-    options = {"keep_default_na": False, "na_values": [""], "low_memory": False, "float_precision": "round_trip"}
+    options = {"keep_default_na": False, "na_values": [""], "low_memory": False}
     table = pd.read_csv(BytesIO(content), dtype=dict.fromkeys(_NAMES, str), **options)
     names = {name: table[name].map(from_text, na_action="ignore") for name in _NAMES if name in table}
     return table.assign(**names).rename(columns=from_text)

@@ -52,7 +52,8 @@ def macro_f1(predictions: pd.DataFrame, name: str = "f1") -> dict[str, float]:
     """The mean of the classes' F1 as `name`, with a 95% interval from drawing whole groups again."""
     true = pd.get_dummies(predictions.label, dtype=int)
     called = pd.get_dummies(predictions.predicted, dtype=int).reindex(columns=true.columns, fill_value=0)
-    hits, sizes = (part.groupby(predictions.group.to_numpy()).sum() for part in (2 * true * called, true + called))
+    groups = pd.factorize(predictions.group)[0]  # in their own order, whether they were read as numbers or as text
+    hits, sizes = (part.groupby(groups).sum() for part in (2 * true * called, true + called))
     draws = np.random.default_rng(0).multinomial(len(hits), np.full(len(hits), 1 / len(hits)), 2000)
     low, high = (draws @ hits / (draws @ sizes)).mean(axis=1).quantile([0.025, 0.975])
     return {name: 100 * (hits.sum() / sizes.sum()).mean(), f"{name}_low": 100 * low, f"{name}_high": 100 * high}
