@@ -358,7 +358,7 @@ def test_the_keyboard_leads_from_a_cell_to_its_picture_and_back(page):
         for key in keys:
             page.keyboard.press(key)
 
-    svg, tile = page.locator("svg"), page.locator(".all .tile").nth(1)
+    svg, tile = page.locator(".viewer svg"), page.locator(".all .tile").nth(1)
     press("Tab", "Tab", "End", "Enter", "Tab", "ArrowRight", "ArrowDown", "ArrowUp", "Enter")
     expect(svg).to_be_focused()
     frame, close_up = page.locator(".chosen").get_attribute("x"), svg.get_attribute("viewBox")
@@ -381,7 +381,7 @@ def test_it_works_on_a_phone_by_touch(browser, result):
         page.locator("[data-class=sickle] .link").tap()
         assert page.evaluate(OFF_SCREEN) == []
         (tile := page.locator(".all .tile").nth(20)).tap()
-        expect(svg := page.locator("svg")).to_be_in_viewport(ratio=1)
+        expect(svg := page.locator(".viewer svg")).to_be_in_viewport(ratio=1)
         screen, area = page.context.new_cdp_session(page), svg.bounding_box()
 
         def swipe(*fingers):
@@ -406,7 +406,7 @@ def test_it_works_on_a_phone_by_touch(browser, result):
 def test_sent_alone_a_page_keeps_its_findings_and_examples(browser, result, tmp_path):
     large, small = (Path(shutil.copy(result.folder / page_name(sample), tmp_path)) for sample in (ZOE, TEN))
     with opened(browser, small) as page:
-        expect(page.locator("svg image")).to_be_visible()
+        expect(page.locator(".viewer svg image")).to_be_visible()
         assert page.locator("#missing").is_hidden() and f"{TEN}/broken" in page.inner_text("#left-out")
     with opened(browser, large) as page:
         expect(page.locator("#missing")).to_contain_text(f"{large.stem}-files, which has to lie beside")
@@ -457,7 +457,7 @@ def test_in_jupyterlab_it_shows_its_pictures_or_says_why_not(browser, result, tm
         trust.click()
         frame.locator("#find").fill("zoe")
         frame.get_by_role("link", name=ZOE).click()
-        expect(frame.locator("svg image")).to_be_visible()
+        expect(frame.locator(".viewer svg image")).to_be_visible()
         expect(frame.locator("#missing")).to_contain_text("open this page from the file browser and click Trust HTML")
 
         lab.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path})", f"out/{page_name(ZOE)}")
@@ -496,13 +496,13 @@ def test_it_works_in_firefox(result, tmp_path):
         soon(lambda: run(f"({PAINTED})([...document.querySelectorAll('canvas')])") == 60)
         (tile := parts(".all .tile")[-1]).send_keys(Keys.ENTER)
         soon(lambda: run("document.activeElement.matches('svg:has(.chosen)')"))
-        [svg], tops = parts("svg"), []
+        [svg], tops = parts(".viewer svg"), []
         for start, end in ((-60, 60), (60, -60)):
             mouse = browser.actions.sequence("pointer", "mouse", {"pointerType": "mouse"})
             mouse.pointer_move(0, start, origin=svg).pointer_down().pointer_move(
                 0, end, origin=svg
             ).pointer_up().perform()
-            tops.append(run("document.querySelector('svg').viewBox.baseVal.y"))
+            tops.append(run("document.querySelector('.viewer svg').viewBox.baseVal.y"))
         assert tops[1] > tops[0] + 20
         browser.actions.sequence("key", "keys").send_keys(Keys.ESCAPE).perform()
         assert browser.get_active_element() == tile and tile.get_attribute("aria-current") == "true"

@@ -17,6 +17,7 @@ import pytest
 from browsers import CHROMIUM, chromium, jupyterlab_page
 from PIL import Image
 from playwright.sync_api import expect
+from test_film import analyse_truly, bare_glass, smear
 
 from rbc_nb import analyze
 from rbc_nb.data.microscope import Look
@@ -155,6 +156,31 @@ def test_cells_are_corrected_by_click_and_key(analysed, folder, widget):
     widget.rest()
     widget.part(".labels").get_by_role("button", name="echinocyte").click()
     assert widget.saved()[3:] == ["echinocyte"] and pd.read_csv(widget.path)[point].iloc[-1].equals(cell[point])
+
+
+def test_parasites_and_other_cells_are_corrected_by_key(page, tmp_path):
+    result = analyse_truly({"a": smear(0)}, tmp_path / "results")
+    [widget] = show_widgets(page, result.folder)
+    widget.click("tab", "parasite")
+    expect(widget.part(".range")).to_contain_text("the likeliest first")
+    expect(widget.part(".close-up")).to_be_visible()
+    widget.press("Enter", "z", "4", "ArrowLeft", "v", "ArrowLeft", "Backspace")
+    assert widget.saved() == ["parasite", "no_inclusion", "teardrop"]
+    widget.click("tab", "platelet")
+    widget.press("2")
+    expect(widget.refusal).to_contain_text("only a red cell")
+    widget.press("b", "x")
+    widget.click("button", "Fit")
+    glass, frame = bare_glass(result, "a"), widget.part("svg image").bounding_box()
+    zoom = frame["width"] / result.images.width[0]
+    page.mouse.dblclick(frame["x"] + zoom * (glass.x + 0.5), frame["y"] + zoom * (glass.y + 0.5))
+    expect(widget.part(".caption")).to_contain_text("Nothing was found here")
+    widget.rest()
+    widget.press("n")
+    assert widget.saved()[3:] == ["white_cell", "not_a_cell", "nucleated_red_cell"]
+    line = widget.part(".findings dl div").filter(has_text="nucleated red cells")
+    expect(line).to_have_text(f"nucleated red cells{result.samples.nucleated_red_cells[0]}")
+    assert result.others.query("corrected").kind.tolist() == ["white_cell", "nucleated_red_cell"]
 
 
 def test_the_chosen_cells_sample_shows_its_figures_as_in_the_table(analysed, folder, widget):

@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -43,6 +43,7 @@ from ..results.history import known_names
 from ..results.lab_rates import with_lab_rates
 from ..results.masks import mask_name
 from ..results.migration import upgrade
+from ..results.parasites import parasite_rules
 from ..results.records import RESULTS_FORMAT, RUN, SEEN, Listed, Listing, note_seen, read_record, without_paths
 from ..results.results_store import SUMMARIES, ResultsStore, open_store, publish, stage_mask
 from ..results.sample_page import page_name
@@ -206,6 +207,7 @@ def _check_options(jobs: int | None, one_sample: bool, has_sheet: bool) -> None:
 def _rules(model: Model, thresholds: str | Path | None, rates: str | Path | None) -> Rules:
     check_class_names(classes := model.card["classes"])
     rules = load_rules(model.card, dict.fromkeys([*classes, *MORPHOLOGIES, *TRAITS]), thresholds)
+    rules = replace(rules, parasites=parasite_rules(load_model("filmnet").card)._asdict())
     return rules if rates is None else with_lab_rates(rules, Path(rates), [*classes, "hypochromic"], model.checksum)
 
 

@@ -12,17 +12,19 @@ import numpy as np
 import pandas as pd
 
 from .copies import signature
+from .film_findings import film_of_crop, join_films, only_red, placed_film, with_film
 from .quality import Quality, judge, judge_crops, overall
 from .stretch import unstretched
 from ..data.images import Scan
 from ..data.inputs import Picture, load_turned, open_picture
-from ..data.tiles import BOX, central_point, is_scan
+from ..data.tiles import BOX, Tile, central_point, is_scan
 from ..errors import InputError
 from ..imaging.features import FEATURES, cell_features, measure
 from ..imaging.preprocess import to_grey
 from ..imaging.regions import Region, Regions, region_of
 from ..inference.crop_outline import outline_crop
 from ..inference.crop_scale import crop_diameter
+from ..inference.film import Film, read_film, read_film_crops
 from ..inference.reading import Reading, join_readings, read_crops, read_field
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
 from ..inference.whole_fields import is_stray_field
@@ -37,28 +39,30 @@ def _columns(*tables: pd.DataFrame) -> dict[str, np.ndarray]:
 
 
 class Examined(NamedTuple):
-    """Two tables with a row for each cell."""
+    """Two tables with a row for each red cell, and the rest of their film."""
 
     measurements: np.ndarray  # the `MEASURED` columns
-    probabilities: np.ndarray  # of each `morphology` and `shape`, and of `hypochromic`; and whether it is `counted`
+    probabilities: np.ndarray  # of each `morphology`, `shape` and `inclusion`, and of `hypochromic`; and `counted`
+    film: Film
 
 
-def _examined(columns: dict[str, np.ndarray], reading: Reading) -> Examined:
+def _examined(columns: dict[str, np.ndarray], reading: Reading, film: Film) -> Examined:
     answers = {name: getattr(reading, name) for name in ("morphology", "shape", "hypochromic")}
-    answers["inclusion"] = np.full((len(reading.shape), 3), np.nan, np.float32)
+    answers["inclusion"] = film.inclusions
     answers["counted"] = columns["status"] == "counted"
     dtype = [(name, values.dtype, values.shape[1:]) for name, values in answers.items()]
     probabilities = np.empty(len(reading.shape), dtype)
     for name, values in answers.items():
         probabilities[name] = values
     unsized = {"diameter_um": np.full(len(probabilities), np.nan)}  # `with_sizes` fills it in
-    return Examined(typed_table(columns | unsized, MEASURED), probabilities)
+    return Examined(typed_table(columns | unsized, MEASURED), probabilities, film)
 
 # %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-6
-def _parts(image: np.ndarray | Scan, traced: Traced) -> Iterator[tuple[np.ndarray, Outlines, Regions]]:
+def _parts(image: np.ndarray | Scan, traced: Traced) -> Iterator[tuple[np.ndarray, Outlines, Regions, Tile]]:
     """Pictures that share out the cells, each with its own cells in its own coordinates."""
     if not is_scan(image.shape):
-        yield image[:, :], traced.painted(), traced.regions
+        whole = np.s_[0 : image.shape[0], 0 : image.shape[1]]
+        yield image[:, :], traced.painted(), traced.regions, Tile(whole, whole)
         return
     for tile in tiles_for(image.shape, traced.diameter):
         cells, (rows, columns) = traced.cells[tile.holds(traced.cells.x, traced.cells.y)], tile.window
@@ -69,27 +73,31 @@ def _parts(image: np.ndarray | Scan, traced: Traced) -> Iterator[tuple[np.ndarra
         for index, number in cells.cell.items():
             regions.add(number, traced.regions.cells[index].moved(-left, -top))
         moved = cells.assign(x=cells.x - left, y=cells.y - top, **dict(zip(BOX, regions.boxes.T, strict=True)))
-        yield image[window], Outlines(labels, traced.diameter, moved), regions
+        yield image[window], Outlines(labels, traced.diameter, moved), regions, Tile(tile.core, window)
 
-
+# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-7
 def examine_field(image: np.ndarray | Scan, settings: RunSettings) -> tuple[Traced, Examined, Quality]:
     """Return a field's outlines, the measurements and probabilities of its red cells, and its quality."""
     traced, model = trace_cells(image, segmenter=settings.segmenter), load_model(settings.model)
-    readings, features, qualities = [], [], []
-    for pixels, outlines, regions in _parts(image, traced):
+    readings, features, qualities, films = [], [], [], []
+    for pixels, outlines, regions, tile in _parts(image, traced):
         qualities.append(quality := judge(pixels, outlines))
         reading = read_field(*unstretched(pixels, outlines, quality.stretch or 1), model)
         readings.append(reading._replace(embedding=reading.embedding[:, :0].copy()))  # too large to keep for a scan
         features.append(measure(pixels, regions))
+        films.append(placed_film(read_film(pixels, outlines), tile))
     measured, counts = pd.concat(features), [len(part) for part in features]
     quality, order = overall(qualities, counts), measured.cell.to_numpy().argsort()
-    unfit = np.repeat([quality.verdict == "ok" != part.verdict for part in qualities], counts)[order]
-    columns = _columns(traced.cells, measured.iloc[order])
+    unfit_parts = [quality.verdict == "ok" != part.verdict for part in qualities]
+    film = join_films(films, unfit_parts, order)
+    traced, order = only_red(traced, red := ~film.not_red), order[red]
+    columns, unfit = _columns(measured.iloc[order], traced.cells), np.repeat(unfit_parts, counts)[order]
     columns["status"] = np.where(unfit & (columns["status"] == "counted"), "overlap", columns["status"])
     reading = join_readings(readings).take(order)
-    return traced, _examined(columns, reading), quality
+    film = film._replace(inclusions=film.inclusions[red], not_red=film.not_red[red])
+    return traced, _examined(columns, reading, film), quality
 
-# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-9
+# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-10
 def _place(cell: Region | None, crop: np.ndarray) -> tuple:
     """A point inside a crop's cell, its box and its status."""
     if not cell:
@@ -106,10 +114,10 @@ def examine_crops(crops: Sequence[np.ndarray], settings: RunSettings) -> tuple[l
     placed = pd.DataFrame(rows, columns=["cell", "x", "y", *BOX, "status"])
     measured = pd.DataFrame(cell_features(greys, cells), columns=FEATURES)
     model = load_model(settings.model)
-    reading = read_crops(crops, settings.crop_diameter or crop_diameter(crops, model), model)
-    return cells, _examined(_columns(placed, measured), reading)
+    reading = read_crops(crops, diameter := settings.crop_diameter or crop_diameter(crops, model), model)
+    return cells, _examined(_columns(placed, measured), reading, read_film_crops(crops, cells, diameter))
 
-# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-12
+# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-13
 _CROP_PIXELS = 128
 
 
@@ -129,7 +137,7 @@ def _field_findings(picture: Picture, settings: RunSettings) -> Findings:
     traced, cells, quality = examine_field(image, settings)
     drawing = sketch(image, map(polygon, traced.regions.cells), traced.diameter)
     findings = _findings(image, orientation, traced.diameter, quality, cells, drawing)
-    return findings._replace(mask=encode_mask(traced.regions))
+    return with_film(findings, cells.film, image)._replace(mask=encode_mask(traced.regions))
 
 
 def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[Findings]:
@@ -138,14 +146,15 @@ def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[F
     findings = []
     for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells, diameter), strict=True)):
         corners = polygon(cell or region_of(np.ones(crop.shape[:2], bool)))
-        row = Examined(*(table[place : place + 1] for table in tables))
+        row = Examined(*(table[place : place + 1] for table in tables[:2]), film_of_crop(tables.film, place, diameter))
         if is_stray_field(crop, diameter or np.inf):
             quality, row.measurements["status"], row.probabilities["counted"] = Quality("whole field"), "overlap", False
         drawing = sketch(crop, [corners], diameter, least=_CROP_PIXELS)
-        findings.append(_findings(crop, orientations[place], diameter, quality, row, drawing))
+        own = _findings(crop, orientations[place], diameter, quality, row, drawing)
+        findings.append(with_film(own, row.film, crop, crop=True))
     return findings
 
-# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-14
+# %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-15
 def examine(pictures: Sequence[Picture], settings: RunSettings) -> list[Findings | str]:
     """The findings on each picture, or the reason why there are none."""
     np.empty(30_000_000, np.uint8)  # once glibc has freed a block this large, it keeps smaller ones for reuse

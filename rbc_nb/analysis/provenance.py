@@ -91,7 +91,7 @@ def provenance(settings: RunSettings) -> dict[str, Any]:
     classifier = load_model(settings.model)
     if classifier.card.get("kind") != "classifier":
         raise InputError(f"The model {settings.model} does not name cells. Give --model a classifier, such as cellnet.")
-    models = {"classifier": classifier}
+    models = {"classifier": classifier, "film": load_model("filmnet")}
     if settings.segmenter == "unet" and not settings.crops:
         models["segmenter"] = load_model("unet")
     if settings.crops:

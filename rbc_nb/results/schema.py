@@ -126,5 +126,5 @@ class Findings(NamedTuple):
     outlines: str  # of its `Sketch`, as JSON
     mask: bytes | None  # crops have none
     jpeg: bytes  # of its `Sketch`
-    others: bytes | None = None  # a packed table of `OTHERS`, if they were looked for
+    others: bytes | None = None  # a packed table of `OTHERS`, if it has any
     close_ups: str | None = None  # JSON: by their points, the URLs of large pictures of its likeliest parasites
