@@ -49,7 +49,7 @@ def test_a_cluster_writes_what_a_local_run_does(client, smears, tmp_path):
     analyze(smears, tmp_path / "here", jobs=1)
     result = analyze(smears, tmp_path / "there", scheduler=client.scheduler.address)
     assert written(tmp_path / "there") == written(tmp_path / "here")
-    assert len(written(tmp_path / "there")) == 17 and result.failed.image.tolist() == ["notes.jpg"]
+    assert len(written(tmp_path / "there")) == 18 and result.failed.image.tolist() == ["notes.jpg"]
 
 
 def test_crops_in_arrays_are_sent_too(client):

@@ -82,7 +82,7 @@ def _name_files(paths: list[Path]) -> dict[str, Picture]:
     root = os.path.commonpath([path if path.is_dir() else path.parent for path in paths])
     return {name_within(file, root): file for file in found}
 
-
+# %% ../../nbs/0_data/17_inputs.ipynb #cell-10
 def _as_picture(item: str | Path | np.ndarray) -> Picture:
     if isinstance(item, str | os.PathLike):
         return Path(os.path.abspath(os.path.expanduser(item)))  # noqa: PTH100, PTH111 (links keep their own names)
@@ -121,7 +121,7 @@ def gather(source: Source) -> dict[str, Picture]:
     """The pictures that `search_source` finds in a `source`, by name."""
     return search_source(source).pictures
 
-# %% ../../nbs/0_data/17_inputs.ipynb #cell-11
+# %% ../../nbs/0_data/17_inputs.ipynb #cell-13
 def checksum(picture: Picture) -> str:
     """The SHA-256 of a file, or of an array with its shape and type."""
     if isinstance(picture, np.ndarray):
@@ -146,7 +146,7 @@ def open_picture(picture: Picture) -> tuple[np.ndarray | Scan, int]:
     scan = None if isinstance(picture, np.ndarray) else open_scan(picture)
     return (scan, 1) if scan else load_turned(picture)
 
-# %% ../../nbs/0_data/17_inputs.ipynb #cell-14
+# %% ../../nbs/0_data/17_inputs.ipynb #cell-16
 def group(
     pictures: Mapping[str, Picture],
     *,
