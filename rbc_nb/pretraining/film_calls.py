@@ -112,4 +112,4 @@ def pasted_calls(examples: Cells, model: Model) -> pd.DataFrame:
     pasted, margin = examples.take(examples.table.kind == "real parasite"), (EXAMPLE_SIDE - FILM_SIDE) // 2
     patches, colours = pasted.images[:, margin:-margin, margin:-margin], pasted.table[HAEMOGLOBIN].to_numpy(float)
     inclusions = read_inclusions(list(map(film_view, np.ascontiguousarray(patches), colours)), model)
-    return pasted.table[["image", "group", "label"]].assign(smears=PASTED, **_inclusions(inclusions))
+    return pasted.table[["image", "group"]].assign(smears=PASTED, label="parasite", **_inclusions(inclusions))

@@ -31,6 +31,7 @@ from rbc_nb.inference.stains import (
     Stains,
     crop_patch,
     cut_patch,
+    film_view,
     lift_speck,
     own_haemoglobin,
     stains_of,
@@ -43,10 +44,21 @@ from .examples import examples_of
 FILM_CLASSES = (*INCLUSIONS, *SPOT_CLASSES)
 FILM_LABELS = {name: {name} for name in FILM_CLASSES} | {
     "no parasite": {"none", "other"},
+    "dot": {"parasite", "other"},
     "speck": {"platelet", "nothing"},
 }
 HAEMOGLOBIN, CIRCLE = ["red", "green", "blue"], ["right", "down", "radius"]
 EXAMPLE_SIDE = 80
+
+
+def _is_spotted(patch: np.ndarray, haemoglobin: np.ndarray) -> bool:
+    """Whether the marked cell has a place that is much darker than the rest of it, or of another colour."""
+    inside = film_view(patch, haemoglobin)[cv2.erode(patch[..., 3], np.ones((3, 3), np.uint8)) > 0]
+    return (
+        not len(inside)
+        or inside[:, 0].max() > 1.7 * np.quantile(inside[:, 0], 0.7)
+        or np.abs(inside[:, 1:3]).max() > 0.45
+    )
 
 
 def _cut(image: str, stains: Stains, rows: pd.DataFrame) -> tuple[np.ndarray, pd.DataFrame]:
@@ -54,6 +66,11 @@ def _cut(image: str, stains: Stains, rows: pd.DataFrame) -> tuple[np.ndarray, pd
     places = zip(rows[["x", "y"]].to_numpy(float), rows.cell.fillna(0).astype(int), strict=True)
     patches = np.array([cut_patch(stains, *place, EXAMPLE_SIDE) for place in places], np.uint8)
     rows = rows.reindex(columns=["label", *CIRCLE]).assign(**dict(zip(HAEMOGLOBIN, stains.haemoglobin, strict=True)))
+    is_clean = [
+        label == "no parasite" and not _is_spotted(patch, stains.haemoglobin)
+        for patch, label in zip(patches, rows.label, strict=True)
+    ]
+    rows["label"] = rows.label.mask(np.array(is_clean, bool), "none")
     return patches.reshape(-1, EXAMPLE_SIDE, EXAMPLE_SIDE, 4), rows.assign(image=image, group=image)
 
 
@@ -116,7 +133,7 @@ def _simulated(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
     labels = field.cells.inclusion.mask(suspects & (field.cells.inclusion == "none"), "no parasite")
     cells = _red_cells(field.cells, labels)[(field.cells.status != "border") | (labels == "no parasite")]
     spots = _spots(np.vstack([nuclei, specks]), other_cells(field).assign(measured=True, reach=0), diameter, "nothing")
-    return _cut(str(seed), stains, pd.concat([_few(cells, 6, rng), _few(spots, 7, rng)]))
+    return _cut(str(seed), stains, pd.concat([_few(cells, 7, rng), _few(spots, 6, rng)]))
 
 
 def simulated_film(seeds: range) -> Cells:

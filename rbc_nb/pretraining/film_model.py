@@ -21,8 +21,7 @@ from .quantise import Quantised
 def real_and_pasted(part: str, count: int, step: int = 1) -> Cells:
     """The examples in one part of the open sets, and `count` pasted ones that are made of nothing else."""
     real, nlm = join(cached(real_film, lab, part, UNET, step) for lab in LABS), cached(nlm_film, part, step)
-    hosts, specks = (real.take(real.table.label == label) for label in ("none", "lifted"))
-    pasted = cached(pasted_film, hosts, nlm.take(nlm.table.label == "parasite"), specks, count // step)
+    pasted = cached(pasted_film, real, nlm, count // step)
     return join([real.take(real.table.label != "lifted"), nlm, pasted])
 
 

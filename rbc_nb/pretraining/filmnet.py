@@ -71,8 +71,8 @@ def random_film_view(
     return view, circle
 
 # %% ../../nbs/9_pretraining/18_filmnet.ipynb #cell-10
-_SHARES = {"simulated": 0.24, "pasted": 0.31, "nlm-malaria": 0.06}
-_SHARES |= {"pbc": 0.12, "bccd": 0.06, "bcisc": 0.08, "chula-rbc12": 0.08, "uganda-sickle": 0.05}
+_SHARES = {"simulated": 0.22, "pasted": 0.34, "nlm-malaria": 0.06}
+_SHARES |= {"pbc": 0.12, "bccd": 0.06, "bcisc": 0.08, "chula-rbc12": 0.07, "uganda-sickle": 0.05}
 _BATCH = 64
 
 
