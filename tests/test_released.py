@@ -16,6 +16,7 @@ from rbc_nb import InputError, analyze, export, load_model, name_crops, open_ana
 from rbc_nb.analysis.export import FORMATS
 from rbc_nb.data.inputs import checksum
 from rbc_nb.results import migration
+from rbc_nb.results.records import RESULTS_FORMAT
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -57,8 +58,30 @@ def test_their_tables_are_written_again_unchanged(stored, results):
     with (results / "corrections.csv").open("a") as file:
         file.write("\n")
     open_analysis(results)
-    for name in ("cells.csv", "images.csv", "samples.csv"):
-        assert_holds(results / name, stored / name)
+    for table in (path for path in stored.glob("*.csv") if path.name != "corrections.csv"):
+        assert_holds(results / table.name, table)
+
+
+@each("format-[12]/results/*")
+def test_what_their_release_did_not_look_for_is_not_assessed(results):
+    with (results / "corrections.csv").open("a") as file:
+        file.write("\n")
+    result, counts = open_analysis(results), ["white_cells", "nucleated_red_cells", "platelets_per_1000"]
+    samples = pd.read_csv(results / "samples.csv")
+    assert samples[["parasites", "pct_parasite", *counts]].isna().all(axis=None) and result.others.empty
+    assert result.cells[["inclusion", "inclusion_confidence"]].isna().all(axis=None)
+    assert "analysed by an earlier release" in (results / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("step", ["_with_inclusions", "note_seen", "_replace_run"])
+@each("format-2/results/fields")
+def test_an_upgrade_of_format_2_that_is_cut_short_loses_nothing(step, stored, results, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises((ZeroDivisionError, InputError)):
+        patch.setattr(migration, step, lambda *_: 1 / 0)
+        open_analysis(results)
+    assert open_analysis(results).cells.corrected.sum() == 3
+    seen, then = (json.loads((folder / ".rbc/seen.json").read_text()) for folder in (results, stored))
+    assert seen == then | {"format": RESULTS_FORMAT}
 
 
 @each("*/results/*")
@@ -111,8 +134,9 @@ def test_they_open_and_export_from_a_read_only_archive(stored, results, tmp_path
 @each("*/results/fields")
 def test_their_corrections_stay_with_their_pictures_and_no_name_stays_behind(stored, results):
     pictures = pictures_of(stored, "fields")
+    own = (pd.read_csv(stored / "corrections.csv").image == "simulated-1/a.png").sum()
     result = analyze({"simulated-1/a.png": pictures["simulated-1/b.png"]}, results, quiet=True)
-    assert not result.cells.corrected.any() and (result.unused_corrections.reason == ELSEWHERE).sum() == 4
+    assert not result.cells.corrected.any() and (result.unused_corrections.reason == ELSEWHERE).sum() == own
     assert b"simulated 2" not in hidden(results) and [path.name for path in results.glob("masks/*/*")] == ["a.png.tif"]
 
 
@@ -120,7 +144,7 @@ def test_their_corrections_stay_with_their_pictures_and_no_name_stays_behind(sto
 def test_a_row_that_vanishes_from_them_is_offered_back(stored, results):
     result = open_analysis(results)
     (results / "corrections.csv").unlink()
-    assert len(result.restore_corrections()) == 4
+    assert len(result.restore_corrections()) == len(pd.read_csv(stored / "corrections.csv")) - 1
     assert_holds(results / "cells.csv", stored / "cells.csv")
 
 

@@ -59,17 +59,17 @@ def film_cells(cells: np.ndarray, others: np.ndarray) -> list[FilmCell]:
 MOST_CLOSE_UPS, CLOSE_UP_PIXELS = 24, 192
 
 
-def square_around(image: np.ndarray | Scan, box: Sequence[int], side: int) -> np.ndarray:
-    """The part of an `image` around a `box` that is `side` pixels wide. Beyond the edge it has the colour of glass."""
+def square_around(image: np.ndarray | Scan, box: Sequence[int], side: int, beyond: int | None = None) -> np.ndarray:
+    """The part of an `image` around a `box` that is `side` pixels wide. `beyond` its edge lies that grey, or glass."""
     left, top = ((start + stop) // 2 - side // 2 for start, stop in zip(box[:2], box[2:], strict=True))
     part = image[max(top, 0) : top + side, max(left, 0) : left + side]
-    square = np.full((side, side, 3), background_colour(part), np.uint8)
+    square = np.full((side, side, 3), beyond or background_colour(part), np.uint8)
     square[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
     return square
 
 
 def _close_up(image: np.ndarray | Scan, box: Sequence[int], side: int) -> str:
-    tile = square_around(image, box, side)
+    tile = square_around(image, box, side, beyond=240)
     tile = rescale(tile, (CLOSE_UP_PIXELS,) * 2) if side > CLOSE_UP_PIXELS else tile
     return data_url(bytes(imagecodecs.jpeg8_encode(tile, 90, subsampling="444")))
 

@@ -10,20 +10,26 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import imageio.v3 as iio
+import numpy as np
 import pandas as pd
+from scipy.ndimage import distance_transform_edt
 
 from rbc_nb.analysis.batch import analyze
 from rbc_nb.analysis.naming import name_crops
 from rbc_nb.analysis.result import open_analysis
 from rbc_nb.analysis.train import train
+from rbc_nb.classes import OTHER_CELLS
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
+from rbc_nb.data.tiles import BOX
 from rbc_nb.models.cnn_lstm import CNNLSTMClassifier
 from rbc_nb.models.paper_networks import NETWORKS
 from rbc_nb.models.store import load_model
 
 CLASSES = ["normal", "sickle", "teardrop"]
 LOOK = Look(noise=0)
+POINT = ["image", "x", "y"]
+FILM = {"parasites": 0.15, "inclusions": 0.05, "white_cells": 0.04, "nucleated_red_cells": 0.04, "platelets": 0.2}
 
 
 def write_pictures(pictures, folder):
@@ -32,13 +38,28 @@ def write_pictures(pictures, folder):
         iio.imwrite(folder / name, picture)
 
 
+def film_rows(result, cells):
+    """Rows that give two of some red `cells` an inclusion, rename and remove an other cell, and add one on glass."""
+    rows = [(*cells.iloc[at][POINT], name) for at, name in [(0, "parasite"), (3, "other_inclusion")]]
+    if not result.run["settings"]["crops"]:
+        others = result.others
+        assert set(others.kind) == set(OTHER_CELLS) and (cells.inclusion == "parasite").any(), "choose other seeds"
+        first, second = (others[others.kind == kind].iloc[0][POINT] for kind in ("white_cell", "platelet"))
+        bare = result.mask(first.image) == 0
+        for left, top, right, bottom in others[others.image == first.image][BOX].to_numpy():
+            bare[top:bottom, left:right] = False
+        y, x = np.unravel_index(distance_transform_edt(np.pad(bare, 1))[1:-1, 1:-1].argmax(), bare.shape)
+        rows += [(*first, "nucleated_red_cell"), (*second, "not_a_cell"), (first.image, x, y, "platelet")]
+    return pd.DataFrame(rows, columns=[*POINT, "morphology"])
+
+
 def write_results(pictures, folder, **options):
-    """Analyse, then rename two cells, remove one, confirm one, and add a row that lies outside its picture."""
-    cells = analyze(pictures, folder, quiet=True, **options).cells.query("status == 'counted'")
-    rows = cells.iloc[[0, 1, 2, -1]][["image", "x", "y"]]
+    """Analyse, then rename two cells, remove one, confirm one, correct the film, and add a row outside its picture."""
+    cells = (result := analyze(pictures, folder, quiet=True, **options)).cells.query("status == 'counted'")
+    rows = cells.iloc[[0, 1, 2, -1]][POINT]
     rows["morphology"] = ["target", "teardrop", "not_a_cell", cells.morphology.iloc[-1]]
     rows.loc[len(cells) + 1000] = [rows.image.iloc[0], 5000, 5000, "sickle"]
-    rows.assign(note="simulated").to_csv(folder / "corrections.csv", index=False)
+    pd.concat([rows, film_rows(result, cells)]).assign(note="simulated").to_csv(folder / "corrections.csv", index=False)
     open_analysis(folder)
 
 
@@ -62,11 +83,11 @@ def write_models(fields, results, scratch, folder):
 def main(folder, scratch):
     mix = {"normal": 5, "sickle": 2, "teardrop": 2}
     fields = {
-        name: simulate_field(seed=seed, shape=(192, 224), diameter=24, mix=mix, crowding=0.3, look=LOOK)
+        name: simulate_field(seed=seed, shape=(256, 288), diameter=32, mix=mix, crowding=0.3, look=LOOK, **FILM)
         for seed, name in enumerate(["simulated-1/a.png", "simulated-1/b.png", "=simulated 2/a.png"])
     }
     pictures = {name: field.image for name, field in fields.items()}
-    crops = simulate_cells(CLASSES * 4, seed=1, size=56, look=LOOK)[0]
+    crops = simulate_cells(CLASSES * 4, seed=1, size=80, look=LOOK)[0]
     crops = {f"simulated-{1 + at // 6}/{at:02}.png": crop for at, crop in enumerate(crops)}
     write_pictures(pictures, folder / "pictures" / "fields")
     write_pictures(crops, folder / "pictures" / "crops")
