@@ -16,6 +16,7 @@ from browsers import CHROMIUM, chromium
 from playwright.sync_api import expect
 from scipy import ndimage
 from test_analyze import rbc
+from test_scans import small_tiles  # noqa: F401
 
 from rbc_nb import InputError, analyze, compare, export, open_analysis, validate
 from rbc_nb.analysis.provenance import provenance
@@ -195,6 +196,26 @@ def test_an_outline_that_is_no_red_cell_leaves_the_table_and_the_mask(fields, an
     )
     same = ["x", "y", "area", "inclusion", "status"]
     assert cells[same].equals(before.drop(gone.name)[same].reset_index(drop=True))
+
+
+def test_a_scan_lists_each_other_cell_once_and_keeps_each_inclusion_with_its_cell(small_tiles):  # noqa: F811
+    image = simulate_field(seed=4, shape=(500, 620), diameter=26, look=Look()).image.copy()
+    image[..., 2] = image[..., 2].clip(max=254)
+    image[7::41, 5::43, 2] = 255
+
+    def marked_film(pixels, outlines):
+        """A platelet lies at each marked pixel, and a parasite in each cell that has one."""
+        y, x = np.nonzero(pixels[..., 2] == 255)
+        others = typed_table({"x": x, "y": y, "x_min": x, "y_min": y, "kind": "platelet"}, OTHERS)
+        infected = np.isin(outlines.cells.cell, outlines.labels[y, x])
+        return Film(np.eye(3, dtype=np.float32)[1 * infected], others, np.zeros(len(infected), bool), 0, "")
+
+    provenance(RunSettings())
+    with patch("rbc_nb.analysis.pipeline.read_film", marked_film):
+        result = analyze(image, jobs=1, quiet=True)
+    points = result.others[["y", "x", "y_min", "x_min"]].to_numpy().tolist()
+    assert sorted(points) == np.tile(np.argwhere(image[..., 2] == 255), 2).tolist()
+    assert set(result.cells.query("inclusion == 'parasite'").cell) == set(result.mask()[7::41, 5::43].flat) - {0}
 
 
 def test_the_spread_of_areas_allows_for_zoom(analysed, fields):
