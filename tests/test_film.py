@@ -25,6 +25,7 @@ from rbc_nb.data.files import SHIPPED
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import NUCLEATED_RED_CELL, PLATELET, WHITE_CELL, simulate_cells, simulate_field
 from rbc_nb.data.tiles import BOX
+from rbc_nb.finetune.labelled_points import read_labels
 from rbc_nb.finetune.reviewed import reviewed_cells
 from rbc_nb.inference.film import Film
 from rbc_nb.results.grading import Rules
@@ -251,6 +252,7 @@ def test_a_cell_holds_a_morphology_and_an_inclusion(result, fields):
     assert result.samples.parasites[1] == "present" and result.unused_corrections.empty
     [(_, _, learnt)] = reviewed_cells(result.folder, source={name: field.image for name, field in fields.items()})
     assert set(learnt.correction) == {"", "target"}
+    assert read_labels(result.folder / "corrections.csv", dict.fromkeys(fields)).label.tolist() == ["target"]
 
 
 def test_cells_change_their_kind_and_keep_it_through_a_rerun(result, analysed, fields):

@@ -146,7 +146,8 @@ def _crop_findings(pictures: Sequence[Picture], settings: RunSettings) -> list[F
     findings = []
     for place, (crop, cell, quality) in enumerate(zip(crops, cells, judge_crops(crops, cells, diameter), strict=True)):
         corners = polygon(cell or region_of(np.ones(crop.shape[:2], bool)))
-        row = Examined(*(table[place : place + 1] for table in tables[:2]), film_of_crop(tables.film, place, diameter))
+        measurements, probabilities = tables.measurements[place : place + 1], tables.probabilities[place : place + 1]
+        row = Examined(measurements, probabilities, film_of_crop(tables.film, place, diameter))
         if is_stray_field(crop, diameter or np.inf):
             quality, row.measurements["status"], row.probabilities["counted"] = Quality("whole field"), "overlap", False
         drawing = sketch(crop, [corners], diameter, least=_CROP_PIXELS)

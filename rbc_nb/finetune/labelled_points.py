@@ -23,6 +23,8 @@ from ..data.tiles import box_centres
 from ..errors import InputError
 from .labelled import LabelledPicture
 from ..inference.tracing import Outlines, trace_cells
+from ..results.apply_corrections import CORRECTIONS
+from ..results.film_corrections import FILM_NAMES
 
 # %% ../../nbs/6_finetune/02_labelled_points.ipynb #cell-5
 _CLASS_COLUMNS = ("morphology", "label", "class")
@@ -53,7 +55,8 @@ def read_labels(sheet: Path, pictures: Mapping[str, Picture]) -> pd.DataFrame:
     points = parse_points(rows, sheet, names, spelling.values()).rename(columns={"morphology": "label"})
     samples = rows.get("sample", pd.Series("", rows.index))
     points["sample"] = samples.where(samples != "", points.image.map(group(pictures)[0]))
-    return points[points.label != NOT_A_CELL]
+    no_morphologies = [NOT_A_CELL, *(FILM_NAMES if sheet.name == CORRECTIONS else ())]  # a copy, away from its results
+    return points[~points.label.map(class_key).isin(no_morphologies)]
 
 # %% ../../nbs/6_finetune/02_labelled_points.ipynb #cell-8
 _NEAR = 0.2  # of a cell's width

@@ -16,7 +16,7 @@ from ..classes import NOT_A_CELL
 from ..errors import InputError
 from .apply_corrections import Matched
 from .drawing import NOT_COUNTED, UNCOUNTED, Mark, data_url, marks
-from .film_corrections import INCLUSION_OF, Spot
+from .film_corrections import Spot
 from .film_gallery import FILM_MARKS
 from .galleries import Galleries, cut_tiles, outlines_of
 from .results_store import ResultsStore, open_store
@@ -68,11 +68,13 @@ class FollowedFolder:
         }
 
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-8
-_FILM_MARKS = FILM_MARKS | {
-    name: Mark(name.replace("_", " "), "#777777") for name in INCLUSION_OF if name not in FILM_MARKS
-}
+def _marks(galleries: Galleries) -> list[Mark]:
+    """The mark of each kind."""
+    own = galleries.classes[: galleries.removed]
+    film = (FILM_MARKS.get(name) or Mark(name.replace("_", " "), "#777777") for name in galleries.film_kinds)
+    return [*marks(own)[: len(own)], UNCOUNTED[NOT_A_CELL], *film]
 
-
+# %% ../../nbs/4_results/31_review_session.ipynb #cell-9
 class Viewer(FollowedFolder):
     """Answers the requests that change nothing. Cells, kinds and pictures are numbered as in `Galleries`."""
 
@@ -82,11 +84,10 @@ class Viewer(FollowedFolder):
 
     def setup(self) -> dict[str, Any]:
         """What never changes: the marks of the classes, and the pictures."""
-        classes, removed, film = self.galleries.classes, self.galleries.removed, self.galleries.film_kinds
         return {
-            "marks": [*marks(classes[:removed])[:removed], UNCOUNTED[NOT_A_CELL], *map(_FILM_MARKS.get, film)],
-            "removed": removed,
-            "film": film,
+            "marks": _marks(self.galleries),
+            "removed": self.galleries.removed,
+            "film": self.galleries.film_kinds,
             "uncounted": {status: mark.name for status, mark in NOT_COUNTED.items()},
             "pictures": list(self.galleries.pictures.itertuples(name=None)),
         }
@@ -134,14 +135,14 @@ class Viewer(FollowedFolder):
         given, included = (self.galleries.given_to(cells, of_inclusion=which) for which in (False, True))
         return {"given": given, "included": included, "findings": shown_findings(summary)}
 
-# %% ../../nbs/4_results/31_review_session.ipynb #cell-11
+# %% ../../nbs/4_results/31_review_session.ipynb #cell-12
 class _Change(NamedTuple):
     cell: int
     before: str  # what the file called it, which may be a class that this model lacks
     after: int | None
     of_inclusion: bool
 
-
+# %% ../../nbs/4_results/31_review_session.ipynb #cell-13
 class ReviewSession(Viewer):
     """The cells in a results `folder` with some `fingerprint`, to be looked at and corrected."""
 
