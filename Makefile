@@ -20,7 +20,7 @@ reproduce: $(INSTALLED)
 
 models: $(INSTALLED)
 	mkdir -p runs
-	for name in unet cellnet; do \
+	for name in unet cellnet filmnet; do \
 		"$(BIN)/papermill" nbs/training/$$name.ipynb runs/$$name.ipynb -p full True -p out rbc_nb/shipped/$$name || exit; \
 	done
 	"$(BIN)/papermill" nbs/training/cards.ipynb runs/cards.ipynb -p full True -p out rbc_nb/shipped

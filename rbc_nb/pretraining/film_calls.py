@@ -103,13 +103,16 @@ def _nlm_calls(part: str, model: Model, step: int) -> pd.DataFrame:
 
 def open_calls(part: str, model: Model, step: int = 1) -> pd.DataFrame:
     """The calls on one part of every open set that the film's model can be scored on."""
-    fields = (table for dataset in SMEARS for table in _field_calls(dataset, part, model, step))
+    sets = [dataset for dataset in SMEARS if part in set(field_parts(dataset).part)]
+    fields = (table for dataset in sets for table in _field_calls(dataset, part, model, step))
     return pd.concat([*fields, _nlm_calls(part, model, step)], ignore_index=True)
 
 
 def pasted_calls(examples: Cells, model: Model) -> pd.DataFrame:
-    """The calls on those of some examples in which a real parasite was pasted into a real cell."""
+    """The calls on those examples in which a real parasite was pasted into a real cell. A parasite is a `group`."""
     pasted, margin = examples.take(examples.table.kind == "real parasite"), (EXAMPLE_SIDE - FILM_SIDE) // 2
     patches, colours = pasted.images[:, margin:-margin, margin:-margin], pasted.table[HAEMOGLOBIN].to_numpy(float)
     inclusions = read_inclusions(list(map(film_view, np.ascontiguousarray(patches), colours)), model)
-    return pasted.table[["image", "group"]].assign(smears=PASTED, label="parasite", **_inclusions(inclusions))
+    return pasted.table[["image"]].assign(
+        smears=PASTED, label="parasite", group=pasted.table.pick, **_inclusions(inclusions)
+    )

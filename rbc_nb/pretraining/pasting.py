@@ -111,12 +111,12 @@ def pasted_film(real: Cells, infected: Cells, count: int) -> Cells:
     hosts = real.table[(real.table.label == "none") & ((real.images[..., 3] > 127).sum(axis=(1, 2)) > FILM_CELL**2 / 2)]
     rows = hosts.groupby("source").sample(count // hosts.source.nunique(), replace=True, random_state=rng)
     kinds = rng.choice(list(_SHARES), len(rows), p=list(_SHARES.values()))
-    for row, haemoglobin, kind in zip(rows.index, rows[HAEMOGLOBIN].to_numpy(), kinds, strict=True):
-        pool = pools.get(kind, specks)
-        patch, label = _pasted(kind, real.images[row], haemoglobin, pool[rng.integers(len(pool))], rng)
+    picks = rng.integers([len(pools.get(kind, specks)) for kind in kinds])
+    for row, haemoglobin, kind, pick in zip(rows.index, rows[HAEMOGLOBIN].to_numpy(), kinds, picks, strict=True):
+        patch, label = _pasted(kind, real.images[row], haemoglobin, pools.get(kind, specks)[pick], rng)
         if kind == "drawn parasite" and rng.random() < 0.2:
             patch[..., 3], label = 0, "nothing"
         patches.append(patch)
         labels.append(label)
-    table = rows.assign(label=labels, kind=kinds, source="pasted").reset_index(drop=True)
+    table = rows.assign(label=labels, kind=kinds, pick=picks, source="pasted").reset_index(drop=True)
     return Cells("pasted", np.stack(patches), table, simulated=True)

@@ -104,6 +104,11 @@ ANALYSER_SCORES = [  # what is measured, the lab, whether it was trained on; and
     ("", "Chula", _REBUILT, "analyser_unseen", "Chula, fields", "macro F1"),
     ("Spherocytes found", "Chula", "Yes", "analyser_scores", "Chula, fields", "spherocytes found"),
     ("True schistocytes found", "Chula", "Yes", "analyser_scores", "Chula, fields", "true schistocytes found"),
+    ("Cut-out cells with and without malaria", "NLM", "Yes", "film_scores", "NLM", "cells right"),
+    ("Parasite calls without malaria", "Aslan", "No", "film_scores", "Aslan", "clean cells called parasitised"),
+    ("", "BCISC", "Yes", "film_scores", "BCISC", "clean cells called parasitised"),
+    ("White cells found", "Aslan", "No", "film_scores", "Aslan", "white cells found"),
+    ("White cell, nucleated red cell or platelet", "PBC", "Yes", "film_scores", "PBC", "centre cells right"),
 ]
 
 
