@@ -64,7 +64,11 @@ def analyze(
     one_sample: Annotated[bool, typer.Option("--one-sample", help="Pool all pictures.")] = False,
     pixel_size: Annotated[
         float | None,
-        typer.Option(metavar="UM", help="A pixel's width in micrometres. Sizes are assessed only with it."),
+        typer.Option(metavar="UM", help="A pixel's width in micrometres, which sizes need.", show_default="the file's"),
+    ] = None,
+    max_cells: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Cells to count in a picture; 0 for all.", show_default="10,000 in a slide"),
     ] = None,
     thresholds: Annotated[
         Path | None,
@@ -89,6 +93,7 @@ def analyze(
             samples=samples,
             one_sample=one_sample,
             pixel_size=pixel_size,
+            max_cells=max_cells,
             thresholds=thresholds,
             rates=rates,
             model=model,
@@ -253,14 +258,22 @@ def simulate(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     fields: Annotated[int, typer.Option(min=1, help="Pictures of each patient. Six are enough for a grade.")] = 6,
     seed: Annotated[int, typer.Option(min=0, help="Another seed draws other cells.")] = 0,
+    slide: Annotated[
+        int | None, typer.Option(min=10, metavar="MEGAPIXELS", help="Write one whole slide of this size instead.")
+    ] = None,
 ) -> None:
     """Write smears of three simulated patients, to try `rbc analyze` on."""
     from rbc_nb.data.patients import PATIENTS, PIXEL_SIZE, write_patients
+    from rbc_nb.data.simulated_slide import write_slide
 
     with plain_errors():
-        write_patients(folder, fields=fields, seed=seed)
-    typer.echo(f"Wrote {len(PATIENTS)} simulated patients. Analyse them with:")
-    typer.echo(f"  rbc analyze {_quoted(folder)} --out results --pixel-size {PIXEL_SIZE}")
+        if slide:
+            write_slide(folder, slide, seed=seed)
+            typer.echo("Wrote a simulated slide. Analyse it with:")
+        else:
+            write_patients(folder, fields=fields, seed=seed)
+            typer.echo(f"Wrote {len(PATIENTS)} simulated patients. Analyse them with:")
+    typer.echo(f"  rbc analyze {_quoted(folder)} --out results" + f" --pixel-size {PIXEL_SIZE}" * (not slide))
 
 # %% ../nbs/cli.ipynb #cell-25
 def _parameter(name: str, text: str) -> Any:

@@ -28,10 +28,12 @@ from .passed_over import find_passed_over
 from .provenance import digest, provenance, rerun_key
 from .result import Analysis
 from .sample_names import ReadPicture, name_sample
-from .workers import CROPS_AT_ONCE, examine_all, one_thread, with_crop_scale
+from .slide_findings import SlideFindings
+from .workers import CROPS_AT_ONCE, examine_by_key, one_thread, with_crop_scale
 from ..classes import MORPHOLOGIES, TRAITS, check_class_names
-from ..data.inputs import Picture, Source, checksum, group, search_source
+from ..data.inputs import Picture, Source, group, picture_checksum, search_source
 from ..data.sample_sheet import SampleSheet, read_sample_sheet
+from ..data.stated_scale import stated_pixel_size
 from ..errors import InputError
 from ..models.store import Model, load_model
 from ..results.apply_corrections import CORRECTIONS, read_content, read_corrections
@@ -55,7 +57,7 @@ def _list_pictures(pictures: Mapping[str, Picture], sample_of: Mapping[str, str]
     listing = {}
     for name, picture in tqdm(pictures.items(), "Reading", unit=" pictures", delay=1, leave=False, disable=quiet):
         try:
-            content, error = checksum(picture), ""
+            content, error = picture_checksum(picture), ""
         except OSError as failure:
             content, error = "", f"{failure.strerror}."
         if content and not crops and len(Path(mask_name(name)).name.encode()) > 255:
@@ -93,16 +95,28 @@ def _read_sheet(
 
 
 def _with_sheet(listing: Listing, sheet: SampleSheet, pixel_size: float | None) -> Listing:
+    """The listing with each sample's details, and each picture's pixel size: the sheet's, the call's or its file's."""
     return {
-        name: own._replace(pixel_size=sheet.pixel_sizes.get(name, pixel_size), details=sheet.details.get(own.sample))
+        name: own._replace(
+            pixel_size=sheet.pixel_sizes.get(name, pixel_size) or stated_pixel_size(Path(own.path)),
+            details=sheet.details.get(own.sample),
+        )
         for name, own in listing.items()
     }
 
 # %% ../../nbs/7_analysis/14_batch.ipynb #cell-9
 _FIELDS_AT_ONCE = 6
+_Found = Findings | SlideFindings | str
 
 
-def _in_lots(results: Iterator[tuple[str, Findings | str]], most: int) -> Iterator[dict[str, Findings | str]]:
+def _stored(key: str, found: _Found) -> list[tuple[str, Findings]]:
+    """What the database keeps of a picture, under which keys."""
+    if isinstance(found, SlideFindings):
+        return [*((f"{key}/{number}", own) for number, own in enumerate(found.fields, 1)), (key, found.whole)]
+    return [] if isinstance(found, str) else [(key, found)]
+
+
+def _in_lots(results: Iterator[tuple[str, _Found]], most: int) -> Iterator[dict[str, _Found]]:
     """Gather results for up to a second, since each commit waits for the disk. A failure loses none of them."""
     done, due = {}, 0.0
     try:
@@ -135,9 +149,9 @@ class _Work:
         if self.early_masks:
             self.folder.ledger.remove_all_but(set(map(mask_name, self.listing)), self.folder.group)
 
-    def _keep(self, done: Mapping[str, Findings | str]) -> None:
+    def _keep(self, done: Mapping[str, _Found]) -> None:
         """Store some findings, and list each failure's reason."""
-        self.database.add_findings((key, found) for key, found in done.items() if isinstance(found, Findings))
+        self.database.add_findings(row for key, found in done.items() for row in _stored(key, found))
         for key, found in done.items():
             for name in self.copies[key]:
                 if isinstance(found, str):
@@ -152,11 +166,11 @@ class _Work:
         stored = self.database.keys()
         missing = [key for key in self.copies if key not in stored]
         total, to_do = (sum(len(self.copies[key]) for key in keys) for keys in (self.copies, missing))
-        fresh = examine_all([pictures[self.copies[key][0]] for key in missing], self.settings, jobs, scheduler)
+        fresh = examine_by_key({key: pictures[self.copies[key][0]] for key in missing}, self.settings, jobs, scheduler)
         most = CROPS_AT_ONCE if self.settings.crops else _FIELDS_AT_ONCE
         bar = tqdm(desc="Analysing", initial=total - to_do, total=total, unit=" pictures", disable=quiet)
         with bar, one_thread():
-            for done in _in_lots(zip(missing, fresh, strict=True), most):
+            for done in _in_lots(fresh, most):
                 self._keep(done)
                 bar.update(sum(len(self.copies[key]) for key in done))
 
@@ -266,6 +280,7 @@ def analyze(
     samples: str | Path | pd.DataFrame | None = None,
     one_sample: bool = False,
     pixel_size: float | None = None,
+    max_cells: int | None = None,
     thresholds: str | Path | None = None,
     rates: str | Path | None = None,
     model: str | Path = "cellnet",
@@ -291,7 +306,9 @@ def analyze(
     one_sample
         Pool all pictures.
     pixel_size
-        The width of a pixel in µm. Without it, sizes are not assessed.
+        The width of a pixel in µm. By default, what a slide's or a TIFF's metadata say; or sizes are not assessed.
+    max_cells
+        How many cells to count in a picture, or 0 for all. By default, 10,000 in a slide and all in a flat picture.
     thresholds
         A CSV or .xlsx file with the columns `class`, `1+`, `2+` and `3+`, to grade by in place of the ICSH's.
     rates
@@ -314,7 +331,9 @@ def analyze(
     """
     _check_options(jobs, one_sample, has_sheet=samples is not None)
     pictures, folders = search_source(source)
-    settings = RunSettings(str(model), segmenter, None if pixel_size is None else float(pixel_size), crops)
+    settings = RunSettings(
+        str(model), segmenter, None if pixel_size is None else float(pixel_size), crops, max_cells=max_cells
+    )
     run, sheet = provenance(settings), _read_sheet(samples, pictures, settings)
     sample_of, grouping = group(pictures, listed=sheet.sample_of, one_sample=one_sample, crops=crops)
     rules = _rules(load_model(model), thresholds, rates)
@@ -334,5 +353,6 @@ def analyze(
     with _start(path, _with_keys(listing, rerun_key(run)), run["classes"], settings) as work:
         work.examine(pictures, jobs, scheduler, quiet)
         run["passed_over"] = passed_over._asdict()
-        run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs, "scales_in_sheet": bool(sheet.pixel_sizes)}
+        own_scales = bool(sheet.pixel_sizes) or any(own.pixel_size != settings.pixel_size for own in listing.values())
+        run["settings"] |= sheets | {"one_sample": one_sample, "jobs": jobs, "scales_in_sheet": own_scales}
         return _finish(work, run | {"input": _as_path(source), "grading": rules.describe(), "grouping": grouping})

@@ -6,7 +6,7 @@ __all__ = ['FORMATS', 'export']
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-2
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -21,11 +21,12 @@ from .. import __version__
 from .result import Analysis, as_analysis, warn_of_missing
 from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
-from ..data.images import rescale
-from ..data.inputs import Source, load, open_picture
-from ..data.tiles import BOX
+from ..data.images import MAX_PIXELS, rescale
+from ..data.inputs import Source, open_picture, open_pixels
+from ..data.tiles import BOX, box_of, tiles
 from ..errors import InputError
 from ..results.drawing import NOT_COUNTED, Mark, draw_marks, marks
+from ..results.fields import SlideMask
 from ..results.film_gallery import FILM_MARKS, TILE_WIDTHS, film_cells, square_around
 from ..results.folder import take_folder
 from ..results.formats import Shape, boundary, coco_annotation, geojson, roi_set, stored_points
@@ -46,11 +47,16 @@ class _Exported:
         self.images = [name for name, listed in stored.listing.items() if not listed.error]
         self.maybe_turned: list[str] = []
         self.find = find_originals(stored.listing, source)
-        self.original = lru_cache(1)(lambda image: load(self.find(image)))
+        self.original = lru_cache(1)(lambda image: open_pixels(self.find(image)))
 
     def rows(self, image: str) -> list[dict[str, Any]]:
         """A picture's rows of cells.csv, each with its `outline` in the report, through the centres of pixels."""
-        cells, outlines = self.stored.recall(image, "cells"), json.loads(self.stored.found(image, "outlines"))
+        cells = self.stored.recall(image, "cells")
+        outlines = (
+            np.reshape(outline, (-1, 2)) + field.window[:2]
+            for field in self.stored.fields(image)
+            for outline in json.loads(field.read(self.stored.found, "outlines"))
+        )
         rows = (dict(zip(cells.dtype.names, values, strict=True)) for values in cells.tolist())
         return [row | {"outline": at} for row, at in zip(rows, outlines, strict=True) if row["status"] != NOT_A_CELL]
 
@@ -69,7 +75,7 @@ class _Exported:
 
     def shapes(self, image: str) -> Iterator[Shape]:
         """A picture's cells with their polygons."""
-        mask = None if self.are_crops else Mask(self.stored.found(image, "mask"))
+        mask = None if self.are_crops else self.stored.mask(image)
         return (Shape(row, _polygon(row, mask), self.marks[row["morphology"]]) for row in self.rows(image))
 
     def stored_shapes(self, image: str) -> Iterator[Shape]:
@@ -87,10 +93,10 @@ class _Exported:
             return 1
 
 
-def _polygon(row: dict[str, Any], mask: Mask | None) -> np.ndarray:
+def _polygon(row: dict[str, Any], mask: Mask | SlideMask | None) -> np.ndarray:
     if mask:
-        left, top, right, bottom = (row[name] for name in BOX)
-        return boundary(mask[top:bottom, left:right] == row["cell"], (left, top))
+        box = [row[name] for name in BOX]
+        return boundary(mask.cell(row["cell"], box), (box[0], box[1]))
     points = np.reshape(row["outline"], (-1, 2))
     return points + 0.5 if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0])
 
@@ -130,30 +136,67 @@ def _for_each_picture(results: _Exported, suffix: str, make: Callable[[str], byt
 
 
 def _plan_qupath(results: _Exported) -> Iterator[_File]:
-    return _for_each_picture(results, ".geojson", lambda image: geojson(results.stored_shapes(image)))
+    def shapes(image: str) -> Iterator[Shape]:
+        corner = results.stored.facts(image).get("scanned", (0, 0))[:2]  # QuPath shows only what was scanned
+        return (shape._replace(points=shape.points - corner) for shape in results.stored_shapes(image))
+
+    return _for_each_picture(results, ".geojson", lambda image: geojson(shapes(image)))
 
 
 def _plan_imagej(results: _Exported) -> Iterator[_File]:
     files = _for_each_picture(results, ".zip", lambda image: roi_set(results.stored_shapes(image)))
     return (file for file in files if file.cells)  # ImageJ refuses an empty set
 
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-13
+_OVERLAY_TILE = 4096
+_Marked = tuple[dict[str, Any], Mark]  # a cell's row and its mark
 
-def _overlay(results: _Exported, image: str) -> bytes:
-    picture, film = results.original(image).copy(), results.film(image)
+
+def _marked(results: _Exported, image: str) -> list[_Marked]:
     red = [] if isinstance(results, _ExportedFilm) else results.rows(image)
-    plain = [NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]] for row in red]
-    rows, plain = red + film, plain + [FILM_MARKS[row["morphology"]] for row in film]
-    starred = [mark._replace(tag=mark.tag + "*" * row["corrected"]) for mark, row in zip(plain, rows, strict=True)]
-    draw_marks(picture, [row["outline"] for row in rows], picture.shape[1], starred)
-    key = [mark for mark in (*marks(results.classes), *FILM_MARKS.values()) if mark in plain]
-    key += [Mark("named by a person", "", "*")] * any(row["corrected"] for row in rows)
-    return bytes(imagecodecs.jpeg8_encode(with_legend(picture, key, results.stored.pixel_size(image)), 85))
+    marked = [(row, NOT_COUNTED.get(row["status"]) or results.marks[row["morphology"]]) for row in red]
+    return marked + [(row, FILM_MARKS[row["morphology"]]) for row in results.film(image)]
+
+
+def _overlay(results: _Exported, image: str, box: Sequence[int], cells: Callable[[], list[_Marked]]) -> Iterator[bytes]:
+    picture, marked = results.original(image)[box[1] : box[3], box[0] : box[2]].copy(), cells()
+    starred = [mark._replace(tag=mark.tag + "*" * row["corrected"]) for row, mark in marked]
+    draw_marks(picture, [np.reshape(row["outline"], (-1, 2)) - box[:2] for row, _ in marked], picture.shape[1], starred)
+    drawn = {mark for _, mark in marked}
+    key = [mark for mark in (*marks(results.classes), *FILM_MARKS.values()) if mark in drawn]
+    key += [Mark("named by a person", "", "*")] * any(row["corrected"] for row, _ in marked)
+    yield bytes(imagecodecs.jpeg8_encode(with_legend(picture, key, results.stored.pixel_size(image)), 85))
+
+
+def _plan_parts(results: _Exported, image: str, folder: str, parts: Iterable[tuple]) -> Iterator[_File]:
+    """An overlay for each of some `parts`, which are a prefix, the box to show and the core whose cells count."""
+    marked = _marked(results, image)
+    boxes = np.reshape([[row[name] for name in BOX] for row, _ in marked], (-1, 4))
+    points = np.reshape([(row.get("x", row["x_min"]), row.get("y", row["y_min"])) for row, _ in marked], (-1, 2))
+    points = points[: results.count(image)]
+    for prefix, box, core in parts:
+        seen = [marked[at] for at in np.flatnonzero(((boxes[:, 2:] > box[:2]) & (boxes[:, :2] < box[2:])).all(axis=1))]
+        own = ((points >= core[:2]) & (points < core[2:])).all(axis=1).sum()
+        name = f"{folder}/{prefix}x{box[0]}-y{box[1]}.jpg"
+        yield _File(name, image, int(own), partial(_overlay, results, image, box, seen.copy))
 
 
 def _plan_overlays(results: _Exported) -> Iterator[_File]:
-    return _for_each_picture(results, ".jpg", partial(_overlay, results))
+    for image, path in safe_names(results.images).items():
+        path, (first, *_) = path + results.suffix, (fields := results.stored.fields(image))
+        if first.number:
+            yield _File(f"{path}.jpg", image, 0, partial(map, results.stored.found, [image], ["jpeg"]))
+            yield from _plan_parts(
+                results, image, path, [(f"field-{own.number}-", own.window, own.core) for own in fields]
+            )
+        elif first.window[2] * first.window[3] > MAX_PIXELS:
+            boxes = [box_of(tile.core) for tile in tiles((first.window[3], first.window[2]), _OVERLAY_TILE)]
+            yield from _plan_parts(results, image, path, [("", box, box) for box in boxes])
+        else:
+            content = partial(_overlay, results, image, first.window, partial(_marked, results, image))
+            yield _File(f"{path}.jpg", image, results.count(image), content)
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-14
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-16
 def _coco(results: _Exported) -> Iterator[bytes]:
     images, classes, title = results.images, results.classes, f"{results.subject.capitalize()}s"
     sizes = ({side: facts[side] for side in ("width", "height")} for facts in map(results.stored.facts, images))
@@ -175,11 +218,12 @@ def _coco(results: _Exported) -> Iterator[bytes]:
 def _plan_coco(results: _Exported) -> Iterator[_File]:
     yield _File(f"coco{results.suffix}.json", "", sum(map(results.count, results.images)), partial(_coco, results))
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-17
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-19
 def _crop(results: _Exported, image: str, box: list[int], side: int, usual: int) -> Iterator[bytes]:
-    crop = results.original(image)
-    if not results.are_crops:
-        crop = square_around(crop, box, side)
+    if results.are_crops:
+        crop = results.original(image)[:, :]
+    else:
+        crop = square_around(results.original(image), box, side)
         if abs(side / usual - 1) > 0.05:  # crops must share a scale
             crop = rescale(crop, (usual, usual))
     yield bytes(imagecodecs.png_encode(crop, level=1))
@@ -201,7 +245,7 @@ def _plan_crops(results: _Exported) -> Iterator[_File]:
             folder = f"{classes[row['morphology']]}/{samples[sample_of[image]]}"
             yield _File(f"{folder}/{stems[image]}-{row['cell']}{results.suffix}.png", image, 1, content)
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-20
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-22
 _PLANS = {
     "qupath": _plan_qupath,
     "imagej": _plan_imagej,
@@ -229,7 +273,7 @@ def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | 
             f"{out} lies in the input, where the next run would analyse the {format}. Choose another --out."
         )
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-21
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-23
 def export(
     results: str | Path | Analysis, format: str, out: str | Path, *, source: Source | None = None, film: bool = False
 ) -> pd.DataFrame:

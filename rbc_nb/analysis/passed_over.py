@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..data.images import walk
 from ..data.inputs import name_within, skipped_files
+from ..data.slide_files import companions
 from ..results.apply_corrections import CORRECTIONS
 from ..results.folder import STATE, Ledger
 
@@ -36,7 +37,9 @@ class PassedOver(NamedTuple):
 def find_passed_over(folders: Iterable[Path], used: Iterable[str]) -> PassedOver:
     """What the input `folders` hold besides the files and folders that are `used`, given by their absolute paths."""
     known, others, contents, fruitful = set(map(os.path.normpath, used)), [], {}, set()
-    for here, subfolders, files in (entry for folder in folders for entry in walk(folder)):
+    entries = [entry for folder in folders for entry in walk(folder)]
+    known.update(map(str, companions(here / file for here, _, files in entries for file in files)))
+    for here, subfolders, files in entries:
         if (here / STATE).is_dir():
             known |= {str(here), *(str(here / name) for name in (CORRECTIONS, *Ledger(here).lines))}
         prefix = os.path.join(here, "")  # noqa: PTH118 (a Path for each of many crops is slow)

@@ -18,6 +18,7 @@ import cv2
 
 from .. import __version__
 from .pipeline import examine
+from .slide_count import count_slide
 from ..data.code_trace import trace_code
 from ..errors import InputError
 from ..inference.tracing import SEGMENTERS
@@ -35,6 +36,7 @@ LIBRARIES = {  # the name of each package, by the name that it is imported under
     "pillow_heif": "pillow-heif",
     "tifffile": "tifffile",
     "imagecodecs": "imagecodecs",
+    "openslide": "openslide-bin",
 }
 
 
@@ -45,7 +47,7 @@ def digest(value: Any) -> str:
 
 @cache
 def _code() -> str:
-    return digest(list(trace_code(examine).code.values()))
+    return digest([list(trace_code(work).code.values()) for work in (examine, count_slide)])
 
 
 def _versions() -> dict[str, str]:
@@ -88,6 +90,8 @@ def provenance(settings: RunSettings) -> dict[str, Any]:
         raise InputError(f"There is no segmenter {settings.segmenter!r}. Choose one of: {', '.join(SEGMENTERS)}.")
     if settings.pixel_size is not None and not 0 < settings.pixel_size < math.inf:
         raise InputError(f"--pixel-size is a pixel's width in µm, such as 0.1; got {settings.pixel_size}.")
+    if settings.max_cells is not None and (settings.max_cells < 0 or settings.crops):
+        raise InputError("--max-cells is a number of cells, or 0 for all, and does not go with --crops.")
     classifier = load_model(settings.model)
     if classifier.card.get("kind") != "classifier":
         raise InputError(f"The model {settings.model} does not name cells. Give --model a classifier, such as cellnet.")

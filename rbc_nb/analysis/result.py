@@ -181,7 +181,7 @@ class Analysis(_LiveResults):
         with self.stored() as stored:
             image = first if image is None else image
             if image not in stored.listing or not (content := stored.found(image, "mask")):
-                raise InputError(f"There is no mask for {image!r}. Crops and failed pictures have none.")
+                raise InputError(f"There is no mask for {image!r}. Crops, slides and failed pictures have none.")
             return Mask(content, stored.erased(image), chunks_kept=0)[:, :]
 
 # %% ../../nbs/7_analysis/09_result.ipynb #cell-10

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Picture', 'Source', 'MASK_SIGNATURE', 'count_of', 'name_within', 'skipped_files', 'Gathered', 'search_source',
-           'gather', 'checksum', 'load_turned', 'load', 'open_picture', 'group']
+           'gather', 'checksum', 'picture_checksum', 'load_turned', 'load', 'open_picture', 'open_pixels', 'group']
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-2
 import hashlib
@@ -18,6 +18,9 @@ import numpy as np
 
 from .images import PICTURE_SUFFIXES, Scan, decode, find_pictures, open_image, open_scan, upright, walk
 from .levels import to_rgb
+from .slide_files import companions, slide_checksum
+from .slides import is_slide, open_slide
+from .tiles import Pixels
 from ..errors import InputError
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-5
@@ -80,7 +83,8 @@ def _search(path: Path) -> list[Path]:
 def _name_files(paths: list[Path]) -> dict[str, Picture]:
     found = [file for path in paths for file in _search(path)]
     root = os.path.commonpath([path if path.is_dir() else path.parent for path in paths])
-    return {name_within(file, root): file for file in found}
+    belonging = companions(found)
+    return {name_within(file, root): file for file in found if file not in belonging}
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-10
 def _as_picture(item: str | Path | np.ndarray) -> Picture:
@@ -130,6 +134,11 @@ def checksum(picture: Picture) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def picture_checksum(picture: Picture) -> str:
+    """What a picture is known by: its `checksum`, or a slide's `slide_checksum`."""
+    return slide_checksum(picture) if isinstance(picture, Path) and is_slide(picture) else checksum(picture)
+
+
 def load_turned(picture: Picture) -> tuple[np.ndarray, int]:
     """A picture as upright RGB bytes, and the EXIF orientation that it was turned by."""
     image, orientation = (to_rgb(picture), 1) if isinstance(picture, np.ndarray) else decode(picture)
@@ -145,6 +154,11 @@ def open_picture(picture: Picture) -> tuple[np.ndarray | Scan, int]:
     """As `load_turned`, except that a scan stays on disk."""
     scan = None if isinstance(picture, np.ndarray) else open_scan(picture)
     return (scan, 1) if scan else load_turned(picture)
+
+
+def open_pixels(picture: Picture) -> Pixels:
+    """A picture as `load` gives it, except that a scan or a slide stays on disk."""
+    return open_slide(str(picture)) if is_slide(picture) else open_picture(picture)[0]
 
 # %% ../../nbs/0_data/17_inputs.ipynb #cell-16
 def group(
@@ -167,11 +181,18 @@ def group(
     crops
         The pictures are crops, so the loose ones make one sample.
     """
-    folders = {name: name.rpartition("/")[0] for name in pictures}
+    slides = {name for name, picture in pictures.items() if not crops and is_slide(picture)}
+    folders = {name: name if name in slides else name.rpartition("/")[0] for name in pictures}
     samples = {name: folder or ("loose crops" if crops else name) for name, folder in folders.items()}
-    unlisted = [folder for name, folder in folders.items() if name not in (listed or {})]
+    unlisted = [name for name in pictures if name not in (listed or {})]
+    in_folders = [folders[name] for name in unlisted if name not in slides]
     loose = "the loose crops make one sample" if crops else "each loose picture is a sample of its own"
-    rule = " and ".join(["each folder is a sample"] * any(unlisted) + [loose] * (not all(unlisted)))
+    rules = {
+        "each slide is a sample": slides.intersection(unlisted),
+        "each folder is a sample": any(in_folders),
+        loose: not all(in_folders),
+    }
+    rule = " and ".join(text for text, applies in rules.items() if applies)
     if one_sample:
         samples, rule = dict.fromkeys(pictures, "all"), "all are pooled"
     elif listed:

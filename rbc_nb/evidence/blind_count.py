@@ -19,6 +19,7 @@ from ..classes import NOT_A_CELL, class_key
 from ..data.files import write_text
 from ..data.inputs import count_of
 from .stratified import draw_order, stratify
+from ..results.fields import field_at
 from ..results.folder import STATE
 from ..results.galleries import reviewable_pictures
 from ..results.records import read_record
@@ -53,6 +54,7 @@ class Draw:
     numbers: np.ndarray  # as in the column `cell`
     spots: list[str]
     strata: np.ndarray
+    fields: np.ndarray  # a number for the photo, or the field of a slide, that each lies in
 
 
 def countable(stored: ResultsStore) -> dict[str, list[str]]:
@@ -66,13 +68,17 @@ def draw(stored: ResultsStore, images: Sequence[str]) -> Draw:
     tables = [table[table["status"] == "counted"] for table in (stored.found(image, "cells") for image in images)]
     cells, own = np.concatenate(tables), np.repeat(np.array(images, object), list(map(len, tables)))
     if not len(cells):
-        return Draw(own, cells["cell"], [], cells["cell"])
+        return Draw(own, cells["cell"], [], cells["cell"], cells["cell"])
     points = zip(own, cells["x"].tolist(), cells["y"].tolist(), strict=True)
     spots = [f"{stored.listing[image].checksum} {x} {y}" for image, x, y in points]
     random = np.frombuffer(b"".join(hashlib.sha256(spot.encode()).digest()[:8] for spot in spots), "<u4") / 2**32
     strata = stratify(pd.Index(stored.run["classes"]).get_indexer(cells["morphology"]), cells["morphology_confidence"])
     order = draw_order(strata, random.reshape(-1, 2).T)
-    return Draw(own[order], cells["cell"][order], [spots[at] for at in order], strata[order])
+    within = [
+        field_at(stored.fields(image), table["x"], table["y"]) for image, table in zip(images, tables, strict=True)
+    ]
+    fields = np.concatenate([place + len(images) * field for place, field in enumerate(within)])
+    return Draw(own[order], cells["cell"][order], [spots[at] for at in order], strata[order], fields[order])
 
 # %% ../../nbs/5_evidence/14_blind_count.ipynb #cell-10
 Count = tuple[Draw, list[int]]  # with the numbers of the classes that its first cells were given

@@ -23,10 +23,11 @@ _VIEW_CELLS, _VIEW_PIXELS = 4, 400
 
 def cell_view(stored: ResultsStore, image: str, number: int) -> dict[str, Any]:
     """The `url` of a view of the cell with a `number` in an `image`, the view's `side`, and the cell's `outline`."""
-    drawing = Sketch(stored.found(image, "jpeg"), json.loads(stored.found(image, "outlines")))
-    width, diameter = (stored.facts(image)[name] for name in ("width", "diameter"))
-    [jpeg] = cut_cells(drawing, [number - 1], width, diameter, across=_VIEW_CELLS, pixels=_VIEW_PIXELS)
-    return {"url": data_url(jpeg), "side": _VIEW_CELLS * diameter, "outline": drawing.outlines[number - 1]}
+    field = [field for field in stored.fields(image) if field.rows.start < number][-1]
+    drawing = Sketch(field.read(stored.found, "jpeg"), json.loads(field.read(stored.found, "outlines")))
+    width, diameter, index = field.facts["width"], field.facts["diameter"], number - 1 - field.rows.start
+    [jpeg] = cut_cells(drawing, [index], width, diameter, across=_VIEW_CELLS, pixels=_VIEW_PIXELS)
+    return {"url": data_url(jpeg), "side": _VIEW_CELLS * diameter, "outline": drawing.outlines[index]}
 
 
 class BlindViewer:

@@ -29,7 +29,7 @@ def share_table(counts: Mapping[str, Count], classes: Sequence[str]) -> pd.DataF
     """The rows of shares.csv: for each sample that `counts` has and some `classes`, the model's share and the true."""
     rows = []
     for sample, (drawn, given) in counts.items():
-        fields = pd.factorize(drawn.images)[0]
+        fields = pd.factorize(drawn.fields)[0]
         calls = np.zeros((fields.max() + 1, len(classes)), int)
         np.add.at(calls, (fields, drawn.strata // 2), 1)
         shares = true_shares(tally_of(counts[sample], classes), effective_cells(calls, calls.sum(axis=1)))

@@ -22,6 +22,7 @@ from .wording import with_interval
 from ..results.apply_corrections import FIELDS
 from ..results.results_store import ResultsStore
 from ..results.shares import interval
+from ..results.stored_cells import NOT_IN_A_FIELD
 
 # %% ../../nbs/5_evidence/13_confusion.ipynb #cell-5
 _NEAR = 0.2  # of a normal cell's width
@@ -34,7 +35,7 @@ def _calls(stored: ResultsStore, image: str, points: pd.DataFrame, path: Path) -
     for row, x, y in points[["x", "y"]].itertuples(name=None):
         if facts and not (0 <= x < facts["width"] and 0 <= y < facts["height"]):
             raise InputError(f"{path}, row {row}: the point lies outside {image}. Give x and y in its pixels.")
-        if facts.get("verdict") != "ok":
+        if facts.get("verdict") != "ok" or located[image, x, y] == NOT_IN_A_FIELD:
             yield -row, ""
             continue
         if isinstance(number := located[image, x, y], int):

@@ -18,12 +18,13 @@ FOLDS = 5
 
 def split_units(table: pd.DataFrame) -> tuple[str, pd.Series]:
     """What to split by, `sample`, `field` or `cell`, and the unit of each row of `sample`, `image` and `label`."""
+    table = table.assign(field=table.get("field", table.image))  # a slide is one image, but many fields
     labelled = table[table.label != ""]
     at_hand = {"sample": (table["sample"] != table.image).any(), "field": table.image.duplicated().any()}
-    for unit, column in (("sample", "sample"), ("field", "image")):
-        is_learnable = labelled.groupby("label")[column].transform("nunique") > 1
+    for unit in ("sample", "field"):
+        is_learnable = labelled.groupby("label")[unit].transform("nunique") > 1
         if at_hand[unit] and is_learnable.mean() >= 0.9:
-            return unit, table[column]
+            return unit, table[unit]
     return "cell", table.index.to_series()
 
 

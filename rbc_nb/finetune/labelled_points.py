@@ -16,12 +16,12 @@ from scipy.ndimage import map_coordinates
 
 from ..classes import NOT_A_CELL, check_class_names, class_key
 from ..data.files import from_text
-from ..data.inputs import Picture, count_of, group, load
+from ..data.inputs import Picture, count_of, group, open_pixels
 from ..data.points import parse_points
 from ..data.sheets import PictureNames, parse_sheet, read_sheet
-from ..data.tiles import box_centres
+from ..data.tiles import Pixels, box_centres, box_of, tiles
 from ..errors import InputError
-from .labelled import LabelledPicture
+from .labelled import LabelledPicture, in_fields
 from ..inference.tracing import Outlines, trace_cells
 from ..results.apply_corrections import CORRECTIONS
 from ..results.film_corrections import FILM_NAMES
@@ -150,6 +150,25 @@ def _locate(points: pd.DataFrame, image: np.ndarray, sheet: Path) -> tuple[pd.Da
     )
 
 
+_PART, _PART_MARGIN = 1024, 256  # pixels
+
+
+def _locate_in_parts(points: pd.DataFrame, image: Pixels, sheet: Path) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """As `_locate`. Of a slide or a scan, only the parts with points are outlined."""
+    if isinstance(image, np.ndarray):
+        yield _locate(points, image, sheet)
+        return
+    height, width = image.shape[:2]
+    x, y = points.x.to_numpy().clip(0, width - 1), points.y.to_numpy().clip(0, height - 1)
+    for tile in tiles(image.shape, _PART, _PART_MARGIN):
+        if (here := tile.holds(x, y)).any():
+            own, (left, top, *_) = points[here], box_of(tile.window)
+            found, slips = _locate(own.assign(x=own.x - left, y=own.y - top), image[tile.window], sheet)
+            found = found.assign(x=own.x, y=own.y, middle_x=found.middle_x + left, middle_y=found.middle_y + top)
+            counted = [found.counted.iloc[0] + (left, top)] * len(found)
+            yield found.assign(counted=counted, extent=f"{width} wide and {height} high"), slips
+
+# %% ../../nbs/6_finetune/02_labelled_points.ipynb #cell-17
 def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.DataFrame, list[int]]:
     """Find the cells that a `sheet` of points labels in some named `pictures`.
 
@@ -162,7 +181,11 @@ def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.Data
     if (labels := read_labels(sheet, pictures)).empty:
         raise InputError(f"{sheet} gives no cell a class, so there is nothing to learn from.")
     check_class_names(sorted(set(labels.label)))
-    located = [_locate(points, load(pictures[name]), sheet) for name, points in labels.groupby("image")]
+    located = [
+        part
+        for name, own in labels.groupby("image")
+        for part in _locate_in_parts(own, open_pixels(pictures[name]), sheet)
+    ]
     points, slips = (pd.concat(tables) for tables in zip(*located, strict=True))
     _check(points, slips, sheet)
     cells = points.assign(x=points.middle_x, y=points.middle_y)[points.on_cell]
@@ -172,4 +195,5 @@ def locate_points(sheet: Path, pictures: Mapping[str, Picture]) -> tuple[pd.Data
 def point_pictures(cells: pd.DataFrame, pictures: Mapping[str, Picture]) -> Iterator[LabelledPicture]:
     """Yield each of the `pictures` that holds some of the `cells` which `locate_points` found."""
     for name, rows in cells.groupby("image"):
-        yield LabelledPicture(load(pictures[name]), rows.diameter.iloc[0], rows, counted=rows.counted.iloc[0])
+        counted = np.concatenate(list({id(own): own for own in rows.counted}.values()))  # once for each part
+        yield from in_fields(open_pixels(pictures[name]), rows.diameter.median(), rows, counted)

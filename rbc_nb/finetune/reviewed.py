@@ -14,15 +14,15 @@ import pandas as pd
 
 from ..classes import NOT_A_CELL
 from ..data.inputs import Source
-from ..data.tiles import box_centres
+from ..data.tiles import Pixels, box_centres
 from ..errors import InputError
-from .labelled import LabelledPicture
+from .labelled import LabelledPicture, in_fields
 from ..results.results_store import open_store, originals, read_run
 
 # %% ../../nbs/6_finetune/03_reviewed.ipynb #cell-5
 def reviewed_cells(
     results: str | Path, *, source: Source | None = None
-) -> Iterator[tuple[np.ndarray, float, pd.DataFrame]]:
+) -> Iterator[tuple[Pixels, float, pd.DataFrame]]:
     """Yield each picture that has corrections, the diameter of a normal cell in it, and its cells.
 
     Parameters
@@ -36,7 +36,7 @@ def reviewed_cells(
     ------
     tuple
         The cells are all the picture's rows of cells.csv before corrections, with its `sample` and each cell's
-        `correction`: a class, `not_a_cell`, or "".
+        `correction`: a class, `not_a_cell`, or "". A slide or a scan stays on disk, and is sliced like an array.
     """
     with open_store(Path(results).absolute()) as stored:
         applied = stored.corrections.applied
@@ -52,7 +52,7 @@ def reviewed_cells(
 _FROM_EACH, _FROM_OTHERS = 200, 1500  # uncorrected cells, at most
 
 
-def _other_pictures(results: Path, source: Source | None) -> Iterator[tuple[np.ndarray, float, pd.DataFrame]]:
+def _other_pictures(results: Path, source: Source | None) -> Iterator[tuple[Pixels, float, pd.DataFrame]]:
     """As `reviewed_cells`, for good pictures without corrections, from each sample in turn."""
     chosen, room = [], _FROM_OTHERS
     with open_store(results.absolute()) as stored:
@@ -81,4 +81,4 @@ def corrected_pictures(results: Path, source: Source | None = None) -> Iterator[
         rows = rows.assign(x=middles[:, 0], y=middles[:, 1], label=rows.correction)[rows.correction != NOT_A_CELL]
         uncorrected = rows.query("label == '' and status == 'counted'").sample(frac=1, random_state=0)
         chosen = pd.concat([rows.query("label != ''"), uncorrected.head(_FROM_EACH)])
-        yield LabelledPicture(image, diameter, chosen, counted=counted)
+        yield from in_fields(image, diameter, chosen, counted)

@@ -61,9 +61,12 @@ class Database:
         return rows[0][0]
 
     def forget_all_but(self, keys: Collection[str]) -> None:
-        """Drop the findings and names that no picture needs any more."""
+        """Drop the findings and names that no picture needs any more. A field's go with its slide's."""
         for table in ("findings", "names"):
-            self._commit(f"DELETE FROM {table} WHERE key = ?", [(key,) for key in self.keys(table) if key not in keys])
+            self._commit(
+                f"DELETE FROM {table} WHERE key = ?",
+                [(key,) for key in self.keys(table) if key.partition("/")[0] not in keys],
+            )
 
 
 @contextmanager

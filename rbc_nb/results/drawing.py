@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['NOT_COUNTED', 'UNCOUNTED', 'polygon', 'polygons', 'Sketch', 'sketch', 'Mark', 'marks', 'draw_marks', 'overlay',
-           'cut_cells', 'data_url']
+           'slide_map', 'cut_cells', 'data_url']
 
 # %% ../../nbs/4_results/00_drawing.ipynb #cell-2
 from base64 import b64encode
@@ -97,7 +97,9 @@ def marks(classes: Sequence[str]) -> list[Mark]:
     return [*(tagged.get(name, Mark(name, "#44607a")) for name in classes), *NOT_COUNTED.values()]
 
 
-def draw_marks(image: np.ndarray, outlines: Iterable[Sequence[int]], width: int, cells: Iterable[Mark]) -> None:
+def draw_marks(
+    image: np.ndarray, outlines: Iterable[Sequence[int] | np.ndarray], width: int, cells: Iterable[Mark]
+) -> None:
     """Draw the `outlines` of some `cells` on an `image`. The original picture was `width` pixels wide."""
     for outline, (_, colour, tag) in zip(outlines, cells, strict=True):
         points = (np.reshape(outline, (-1, 2)) * image.shape[1] / width).round().astype(np.int32)
@@ -115,6 +117,29 @@ def overlay(drawing: Sketch, width: int, cells: Iterable[Mark], *, longest: int 
     return bytes(imagecodecs.jpeg8_encode(image, 85))
 
 # %% ../../nbs/4_results/00_drawing.ipynb #cell-14
+_MAP, _MOST_NUMBERED = 1400, 150  # pixels; fields
+_SHOWN, _CROSSED = (0, 70, 150), (0, 0, 0)
+
+
+def slide_map(
+    overview: np.ndarray, scanned: Sequence[int], fields: Sequence[Sequence[int]], failed: Sequence[Sequence[int]]
+) -> bytes:
+    """A JPEG of the `overview` of the box that was `scanned`, with the boxes of some `fields` and of the `failed`."""
+    zoom = _MAP / max(overview.shape)
+    image = rescale(overview, (max(1, round(zoom * overview.shape[1])), max(1, round(zoom * overview.shape[0]))))
+    zoom, corner = image.shape[1] / (scanned[2] - scanned[0]), np.tile(scanned[:2], 2)
+    for left, top, right, bottom in ((np.reshape(failed, (-1, 4)) - corner) * zoom).astype(int).tolist():
+        middle = (left + right) // 2, (top + bottom) // 2
+        cv2.drawMarker(image, middle, _CROSSED, cv2.MARKER_TILTED_CROSS, max(8, (right - left) // 2), 2, cv2.LINE_AA)
+    for number, (left, top, right, bottom) in enumerate(((fields - corner) * zoom).astype(int).tolist(), 1):
+        cv2.rectangle(image, (left, top), (right, bottom), _SHOWN, 2)
+        if len(fields) <= _MOST_NUMBERED:
+            place = (left + 5, top + 20) if right - left > 40 else (right + 4, top + 12)
+            for ink, width in (((255, 255, 255), 4), (_SHOWN, 1)):
+                cv2.putText(image, str(number), place, cv2.FONT_HERSHEY_SIMPLEX, 0.6, ink, width, cv2.LINE_AA)
+    return bytes(imagecodecs.jpeg8_encode(image, 80))
+
+# %% ../../nbs/4_results/00_drawing.ipynb #cell-17
 _TILE_CELLS, _TILE_PIXELS, _BLANK = 1.9, 96, (238, 240, 243)
 
 

@@ -13,8 +13,8 @@ import imagecodecs
 import numpy as np
 
 from ..classes import NOT_A_CELL, OTHER_CELLS
-from ..data.images import Scan, background_colour, rescale
-from ..data.tiles import BOX
+from ..data.images import background_colour, rescale
+from ..data.tiles import BOX, Pixels
 from .drawing import Mark, data_url
 from .film_corrections import PARASITE
 
@@ -59,7 +59,7 @@ def film_cells(cells: np.ndarray, others: np.ndarray) -> list[FilmCell]:
 MOST_CLOSE_UPS, CLOSE_UP_PIXELS = 24, 192
 
 
-def square_around(image: np.ndarray | Scan, box: Sequence[int], side: int, beyond: int | None = None) -> np.ndarray:
+def square_around(image: Pixels, box: Sequence[int], side: int, beyond: int | None = None) -> np.ndarray:
     """The part of an `image` around a `box` that is `side` pixels wide. `beyond` its edge lies that grey, or glass."""
     left, top = ((start + stop) // 2 - side // 2 for start, stop in zip(box[:2], box[2:], strict=True))
     part = image[max(top, 0) : top + side, max(left, 0) : left + side]
@@ -68,13 +68,13 @@ def square_around(image: np.ndarray | Scan, box: Sequence[int], side: int, beyon
     return square
 
 
-def _close_up(image: np.ndarray | Scan, box: Sequence[int], side: int) -> str:
+def _close_up(image: Pixels, box: Sequence[int], side: int) -> str:
     tile = square_around(image, box, side, beyond=240)
     tile = rescale(tile, (CLOSE_UP_PIXELS,) * 2) if side > CLOSE_UP_PIXELS else tile
     return data_url(bytes(imagecodecs.jpeg8_encode(tile, 90, subsampling="444")))
 
 
-def close_ups(image: np.ndarray | Scan, cells: np.ndarray, confidences: np.ndarray, diameter: float) -> str | None:
+def close_ups(image: Pixels, cells: np.ndarray, confidences: np.ndarray, diameter: float) -> str | None:
     """The `close_ups` of a picture's `Findings`.
 
     Parameters

@@ -22,7 +22,7 @@ def scale_bar(width: int, pixel_size: float) -> tuple[str, float]:
     most = width * pixel_size / 4
     power = 10.0 ** math.floor(math.log10(most))
     length = max((step * power for step in (2, 5) if step * power <= most), default=power)
-    return f"{length:g} µm", length / pixel_size
+    return f"{length:g} µm" if length < 1000 else f"{length / 1000:g} mm", length / pixel_size
 
 # %% ../../nbs/4_results/12_legend.ipynb #cell-8
 def _flow(lengths: Sequence[float], width: float) -> list[tuple[float, int]]:

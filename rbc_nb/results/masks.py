@@ -6,7 +6,7 @@ __all__ = ['mask_name', 'Labels', 'encode_mask', 'Mask', 'erase_cells']
 # %% ../../nbs/4_results/14_masks.ipynb #cell-2
 import io
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product, starmap
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ import tifffile
 
 from ..data.inputs import MASK_SIGNATURE
 from ..data.tiff import TiffWindows
-from ..data.tiles import Window, is_scan
+from ..data.tiles import Pixels, Window, is_scan
 
 # %% ../../nbs/4_results/14_masks.ipynb #cell-4
 _MASK_TILE = 1024
@@ -27,13 +27,10 @@ def mask_name(image: str) -> str:
     return f"masks/{image}.tif"
 
 
-class Labels(Protocol):
+class Labels(Pixels, Protocol):
     """Whatever can be sliced like a picture of labels."""
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
     def max(self) -> int: ...
-    def __getitem__(self, window: Window, /) -> np.ndarray: ...
 
 
 def encode_mask(labels: Labels) -> bytes:
@@ -71,6 +68,10 @@ class Mask:
     def __getitem__(self, window: Window) -> np.ndarray:
         labels = self._windows[window][..., 0]
         return labels if self._stays.all() else labels * self._stays.take(labels, mode="clip")
+
+    def cell(self, number: int, box: Sequence[int]) -> np.ndarray:
+        """Which pixels of a `box` belong to the cell with this `number`."""
+        return self[box[1] : box[3], box[0] : box[2]] == number
 
     def at(self, points: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
         """The label at each (x, y). The points are visited in an order that unpacks no chunk twice."""

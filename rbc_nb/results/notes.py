@@ -67,7 +67,7 @@ def _on_grades(row: _Row, classes: Sequence[str], grades: Mapping[str, Grade], r
 
 def _on_settings(row: _Row, settings: RunSettings) -> _Remarks:
     slip = f"it makes the cells {row['diameter_um']:.1f} µm wide, not about 7.5, so sizes are not graded"
-    alone = row["images"] == 1 and not settings.crops
+    alone = row.get("fields", row["images"]) == 1 and not settings.crops
     return [
         (not row["diameter_um"] > 0, "Sizes are not assessed without --pixel-size."),
         (is_implausible(row["diameter_um"]), f"Check --pixel-size: {slip}."),

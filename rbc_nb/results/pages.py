@@ -54,7 +54,9 @@ class Method:
     classes: list[str]
     pixel_size: float | None
     rules: Rules
-    scales_in_sheet: bool = False  # whether the sample sheet gives some pictures a pixel size of their own
+    scales_in_sheet: bool = (
+        False  # whether the sample sheet or their files give some pictures a pixel size of their own
+    )
 
     @cached_property
     def text(self) -> str:

@@ -18,17 +18,19 @@ from .apply_corrections import ON_ANOTHER_PICTURE
 from .area_spread import area_histogram
 from .defects import spoilt_classes
 from .drawing import Mark, Sketch, data_url, overlay
+from .fields import ByField
 from .film_gallery import FILM_MARKS, film_cells
 from .folder import OutputFolder
 from .grading import Rules
 from .legend import scale_bar
 from .pages import Method, method_of, templates
-from .sample_page import PAGE_FOLDER, SamplePage, ShownPicture, page_name
+from .sample_page import PAGE_FOLDER, SamplePage, ShownPicture, SlideMap, page_name
 from .summary import Summary, causes_in, natural_key, summarise
 from .tables import Recall, traits_of
 
 # %% ../../nbs/4_results/13_report.ipynb #cell-5
 Row = dict[str, Any]
+_SHOWN = ["image", "sample", "error", "quality", "defects", "duplicate_of", "checksum", "pixel_size"]
 
 
 def _rows(table: pd.DataFrame, name: str) -> list[Row]:
@@ -36,6 +38,10 @@ def _rows(table: pd.DataFrame, name: str) -> list[Row]:
     columns = table.columns.tolist()
     rows = [dict(zip(columns, values, strict=True)) for values in table.to_numpy(object).tolist()]
     return sorted(rows, key=lambda row: natural_key(row[name]))
+
+
+def _viewable(pictures: Iterable[Row]) -> list[Row]:
+    return [row for row in pictures if not row["error"] and not row["duplicate_of"]]
 
 
 def _by_sample(rows: Iterable[Row]) -> dict[str, list[Row]]:
@@ -70,10 +76,12 @@ class Report:
     @cached_property
     def pictures(self) -> list[Row]:
         """The pictures, in natural order."""
-        return _rows(
-            self.images[["image", "sample", "error", "quality", "defects", "duplicate_of", "checksum", "pixel_size"]],
-            "image",
-        )
+        return _rows(self.images[_SHOWN].assign(is_slide=self.images.fields.notna()), "image")
+
+    @cached_property
+    def by_field(self) -> ByField:
+        """The pictures, with the fields of each slide in its place."""
+        return ByField(self.images, self.recall, self.run["classes"], self.rules)
 
     @cached_property
     def left_out(self) -> list[Row]:
@@ -83,7 +91,7 @@ class Report:
     @cached_property
     def viewable(self) -> list[Row]:
         """The pictures that can be looked at."""
-        return [row for row in self.pictures if not row["error"] and not row["duplicate_of"]]
+        return _viewable(self.pictures)
 
     @cached_property
     def sample_of(self) -> dict[str, str]:
@@ -91,18 +99,18 @@ class Report:
         return {row["image"]: row["sample"] for row in self.pictures}
 
     def sketch(self, image: str) -> Sketch:
-        """The picture with this name, and its outlines."""
-        return Sketch(self.recall(image, "jpeg"), json.loads(self.recall(image, "outlines")))
+        """The picture or the field with this name, and its outlines."""
+        return Sketch(self.by_field.recall(image, "jpeg"), json.loads(self.by_field.recall(image, "outlines")))
 
     def close_ups(self, image: str) -> dict[str, str]:
         """The close-ups of the picture with this name."""
-        return json.loads(self.recall(image, "close_ups") or "{}")
+        return json.loads(self.by_field.recall(image, "close_ups") or "{}")
 
 # %% ../../nbs/4_results/13_report.ipynb #cell-9
 def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) -> ShownPicture:
     """What a page needs of a `report`'s `picture`, in a sample that counts some classes `from_fewer` pictures."""
-    image, method = picture["image"], report.method
-    cells, facts = report.recall(image, "cells"), json.loads(report.recall(image, "facts"))
+    image, method, recall = picture["image"], report.method, report.by_field.recall
+    cells, facts = recall(image, "cells"), json.loads(recall(image, "facts"))
     names, statuses, traits = cells["morphology"].tolist(), cells["status"].tolist(), traits_of(cells)
     bits = {own: sum(1 << bit for bit, name in enumerate(method.traits) if name in own) for own in set(traits)}
     return ShownPicture(
@@ -115,12 +123,23 @@ def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) 
         traits=[bits[own] * (status == "counted") for own, status in zip(traits, statuses, strict=True)],
         sure=[round(100 * confidence) for confidence in cells["morphology_confidence"].tolist()],
         corrected={at: names[at] * (statuses[at] != NOT_A_CELL) for at in cells["corrected"].nonzero()[0].tolist()},
-        film=film_cells(cells, report.recall(image, "others")),
+        film=film_cells(cells, recall(image, "others")),
+        first=int(cells["cell"][0]) if len(cells) else 1,
+    )
+
+
+def _map(report: Report, slide: Row) -> SlideMap:
+    facts = json.loads(report.recall(slide["image"], "facts"))
+    (left, _, right, _), size = facts["scanned"], slide["pixel_size"]
+    scale = scale_bar(100, size * (right - left) / 100) if size > 0 else None
+    counted = facts["fields"] * (slide["quality"] == "ok")
+    return SlideMap(
+        slide["image"], data_url(report.recall(slide["image"], "jpeg")), counted, facts["passed_over"], scale
     )
 
 
 def _area_bars(report: Report, pictures: Iterable[Row]) -> list[int]:
-    tables = (report.recall(row["image"], "cells") for row in pictures if row["quality"] == "ok")
+    tables = (report.by_field.recall(row["image"], "cells") for row in pictures if row["quality"] == "ok")
     areas = [cells["area"][cells["status"] == "counted"] for cells in tables]
     return area_histogram(areas, crops=report.run["settings"]["crops"])
 
@@ -133,7 +152,11 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
         _by_sample(row | {"row": None, "sample": report.sample_of.get(row["image"])} for row in rows)
         for rows in (own, corrections["missing"])
     )
-    left_out, viewable = _by_sample(report.left_out), _by_sample(report.viewable)
+    left_out, viewable = (
+        _by_sample(report.left_out),
+        _by_sample(_viewable(_rows(report.by_field.table[_SHOWN], "image"))),
+    )
+    slides = _by_sample(row for row in report.viewable if row["is_slide"])
     analysed_by = json.dumps([run["versions"], run["models"], run["settings"]["segmenter"]])
     for summary in report.summaries:
         name, from_fewer = summary.name, list(causes_in(summary.row["from_fewer_pictures"]))
@@ -142,6 +165,7 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
             pictures=[shown_picture(report, row, from_fewer) for row in viewable[name]],
             sources=[analysed_by, *(row["checksum"] for row in viewable[name])],
             areas=_area_bars(report, viewable[name]),
+            maps=[_map(report, row) for row in slides[name]],
             sketch_of=report.sketch,
             close_ups_of=report.close_ups,
         )
@@ -177,6 +201,10 @@ def _figures(report: Report, pictures: Iterable[Row]) -> dict[str, Any]:
     """Some pictures with their outlines, and the key to those."""
     figures = []
     for picture in pictures:
+        if picture["is_slide"]:
+            slide = _map(report, picture)
+            figures.append(_Figure(picture, slide.url, [], slide.scale))
+            continue
         shown = shown_picture(report, picture)
         marks = [report.method.marks[kind] for kind in shown.kinds] + [FILM_MARKS[cell.kind] for cell in shown.film]
         drawing = report.sketch(shown.name)

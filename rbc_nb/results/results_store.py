@@ -18,11 +18,13 @@ import pandas as pd
 
 from ..classes import NOT_A_CELL, OTHER_CELLS
 from ..data.files import csv_file, csv_lines
-from ..data.inputs import Picture, Source, checksum, gather, load
+from ..data.inputs import Picture, Source, gather, open_pixels, picture_checksum
+from ..data.tiles import Pixels
 from ..errors import InputError
 from .apply_corrections import CORRECTIONS, FIELDS, read_content
 from .database import DATABASE, open_database
 from .details import sample_details, with_details
+from .fields import ByField
 from .folder import STATE, UNFINISHED, Ledger, OutputFolder, locked, take_folder
 from .grading import Rules
 from .history import corrections_checksum
@@ -144,7 +146,8 @@ class ResultsStore(TabledCells):
 
     def grade(self, images: pd.DataFrame) -> pd.DataFrame:
         """The rows of samples.csv for some rows of `images`."""
-        return sample_table(images, Rules.described(self.run["grading"]), _settings(self.run))
+        rules = Rules.described(self.run["grading"])
+        return sample_table(ByField(images, self.recall, self.run["classes"], rules).table, rules, _settings(self.run))
 
     def report(self) -> Report:
         """Count and grade the corrected cells."""
@@ -163,11 +166,12 @@ class ResultsStore(TabledCells):
 
 # %% ../../nbs/4_results/25_results_store.ipynb #cell-11
 def stage_mask(
-    folder: OutputFolder, image: str, key: str, mask: Callable[[], bytes], erased: Sequence[int] = ()
+    folder: OutputFolder, image: str, key: str, mask: Callable[[], bytes | None], erased: Sequence[int] = ()
 ) -> None:
     """Draft an `image`'s `mask` without the `erased` cells, unless the `folder` has it. `key` is its findings'."""
-    if not folder.keep(name := mask_name(image), recipe := " ".join([key, *map(str, erased)])):
-        folder.stage(name, [erase_cells(mask(), erased) if erased else mask()], recipe)
+    name, recipe = mask_name(image), " ".join([key, *map(str, erased)])
+    if not folder.keep(name, recipe) and (content := mask()):  # a slide has none
+        folder.stage(name, [erase_cells(content, erased) if erased else content], recipe)
 
 
 def _lines(columns: Sequence[str], frames: Iterable[pd.DataFrame]) -> Iterator[str]:
@@ -231,7 +235,7 @@ def find_originals(listing: Mapping[str, Listed], source: Source | None = None) 
     def find(image: str) -> Picture:
         place, advice = places.get(image), "Give --source (source=) the input that was analysed, where it now lies."
         try:
-            content = None if place is None else checksum(place)
+            content = None if place is None else picture_checksum(place)
         except OSError:
             content = None
         if place is None or content is None:
@@ -243,7 +247,7 @@ def find_originals(listing: Mapping[str, Listed], source: Source | None = None) 
     return find
 
 
-def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], np.ndarray]:
-    """Return a function that reads the picture which `find_originals` finds for a `listing` and a `source`."""
+def originals(listing: Mapping[str, Listed], source: Source | None = None) -> Callable[[str], Pixels]:
+    """Return a function that opens the picture which `find_originals` finds for a `listing` and a `source`."""
     find = find_originals(listing, source)
-    return lambda image: load(find(image))
+    return lambda image: open_pixels(find(image))

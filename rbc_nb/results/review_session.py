@@ -4,7 +4,6 @@
 __all__ = ['FollowedFolder', 'Viewer', 'ReviewSession']
 
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-2
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from .apply_corrections import Matched
 from .drawing import NOT_COUNTED, UNCOUNTED, Mark, data_url, marks
 from .film_corrections import Spot
 from .film_gallery import FILM_MARKS
-from .galleries import Galleries, cut_tiles, outlines_of
+from .galleries import Galleries, cut_tiles, sketch_of
 from .results_store import ResultsStore, open_store
 from .running_totals import RunningTotals, shown_findings
 from .updater import Updater, give_way
@@ -76,7 +75,10 @@ def _marks(galleries: Galleries) -> list[Mark]:
 
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-9
 class Viewer(FollowedFolder):
-    """Answers the requests that change nothing. Cells, kinds and pictures are numbered as in `Galleries`."""
+    """Answers the requests that change nothing. Cells, kinds and pictures are numbered as `Galleries` has them.
+
+    Its `fields` are the pictures here, so that a slide is shown a field at a time.
+    """
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         super().__init__(folder, fingerprint)
@@ -84,12 +86,13 @@ class Viewer(FollowedFolder):
 
     def setup(self) -> dict[str, Any]:
         """What never changes: the marks of the classes, and the pictures."""
+        about = {image: own for image, *own in self.galleries.pictures.itertuples(name=None)}
         return {
             "marks": _marks(self.galleries),
             "removed": self.galleries.removed,
             "film": self.galleries.film_kinds,
             "uncounted": {status: mark.name for status, mark in NOT_COUNTED.items()},
-            "pictures": list(self.galleries.pictures.itertuples(name=None)),
+            "pictures": [(field.name, *about[field.image]) for field in self.galleries.fields],
         }
 
     def gallery(self, kind: int, sample: str | None = None) -> list[int]:
@@ -100,29 +103,31 @@ class Viewer(FollowedFolder):
     def tiles(self, cells: list[int]) -> list[dict[str, Any]]:
         """Some `cells`, each with a small picture, and with its close-up if it has one."""
         with self.open() as stored:
-            urls = cut_tiles(stored, rows := self.galleries.cells.iloc[cells])
-            large = {image: json.loads(stored.found(image, "close_ups") or "{}") for image in set(rows.image)}
-        return [
-            cell | {"url": url, "closeUp": large[row.image].get(f"{row.x} {row.y}")}
-            for cell, url, row in zip(self.galleries.describe(cells), urls, rows.itertuples(), strict=True)
-        ]
+            tiles = cut_tiles(stored, self.galleries, cells)
+        return [cell | tile for cell, tile in zip(self.galleries.describe(cells), tiles, strict=True)]
 
     def field(self, picture: int) -> dict[str, Any]:
         """A `picture` with its cells and their outlines."""
-        image = self.galleries.pictures.index[picture]
+        field = self.galleries.fields[picture]
         with self.open() as stored:
-            url, cells = data_url(stored.found(image, "jpeg")), self.galleries.in_picture(picture).tolist()
-            outlines = outlines_of(stored, image, self.galleries.cells.iloc[cells])
-            sizes = {name: stored.facts(image)[name] for name in ("width", "height", "diameter")}
-        return sizes | {"picture": picture, "url": url, "outlines": outlines, "cells": self.galleries.describe(cells)}
+            cells = self.galleries.in_field(picture).tolist()
+            jpeg, outlines = sketch_of(stored, field, self.galleries.cells.iloc[cells])
+        shown = {
+            "picture": picture,
+            "url": data_url(jpeg),
+            "outlines": outlines,
+            "cells": self.galleries.describe(cells),
+        }
+        return {name: field.facts[name] for name in ("width", "height", "diameter")} | shown
 
     def spot(self, picture: int, x: int, y: int) -> dict[str, Any]:
         """A point of a `picture` where nothing was found, as a cell that can be given a kind."""
-        image = self.galleries.pictures.index[picture]
+        image, _, (left, top, *_), *_ = self.galleries.fields[picture]
+        x, y = x + left, y + top
         with self.open() as stored:
             stored.locate([(image, x, y)])
             if not isinstance(spot := stored.place((image, x, y), NOT_A_CELL), Spot):
-                raise InputError("A cell can be added only on bare glass.")
+                raise InputError("A cell can be added only on bare glass, where cells were counted.")
             self.galleries.add_spots([(image, spot)], stored)
             self.galleries.follow(stored)
         return self.galleries.describe([self.galleries.spots[image, spot]])[0]
@@ -131,7 +136,9 @@ class Viewer(FollowedFolder):
         """What a person has given some `cells` by now, and the shares and grades of a `picture`'s sample."""
         samples = self.galleries.pictures["sample"]
         with self.open() as stored:
-            summary = self._totals.summary(stored, samples.index[samples == samples.iloc[picture]].tolist())
+            summary = self._totals.summary(
+                stored, samples.index[samples == samples[self.galleries.fields[picture].image]].tolist()
+            )
         given, included = (self.galleries.given_to(cells, of_inclusion=which) for which in (False, True))
         return {"given": given, "included": included, "findings": shown_findings(summary)}
 

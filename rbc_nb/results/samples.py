@@ -118,7 +118,6 @@ def _sample_row(
         hits, cells, places = evidence[name]
         grades[name] = rules.grade(name, hits, cells, row.get(f"corrected_{name}", 0), places)
     row |= {f"grade_{name}": grades.get(name, Grade("")).given for name in graded} | {
-        "images": len(pictures["cells"]),
         "sickle_cells": _sickle_finding(row, sickle, in_doubt=in_doubt, unassessed=unassessed),
         "held_back": ", ".join(name for name, grade in grades.items() if grade.held_back),
         "not_assessed": with_causes(unassessed),
@@ -138,7 +137,7 @@ def _sample_columns(names: Sequence[str], graded: Sequence[str], tallies: Sequen
 
 
 def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> pd.DataFrame:
-    """Pool the pictures of `image_table` into a row for each sample, with 95% intervals and grades."""
+    """Pool the rows of `image_table` or `ByField` into one for each sample, with 95% intervals and grades."""
     names = [column.removeprefix("count_") for column in images if column.startswith("count_")]
     graded = [name for name in read_thresholds(ICSH) | rules.thresholds if name in names]
     tallies = [*OTHER_COUNTS, *(column for column in images if column.startswith(("count_", "corrected_", "places_")))]
@@ -151,11 +150,14 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
     sickle_cells = _named_uncounted(images, SICKLE_UNCOUNTED, f"corrected_{match_class('sickle', names)}")
     parasites = _named_uncounted(images, "parasitised_uncounted", "parasitised_corrected")
     columns, on_parasites = _sample_columns(names, graded, tallies), ParasiteRules(**rules.parasites)
+    files = images.get("picture", images.image).to_numpy(object)
     for sample, members in images.groupby("sample", sort=False).indices.items():
         used = members[usable[members]]
         known = {
             "sample": sample,
-            "images_left_out": len(members) - len(used),
+            "images": (counting := len(set(files[used]))),
+            "images_left_out": len(set(files[members])) - counting,
+            "fields": len(used),
             SICKLE_UNCOUNTED: int(sickle_cells[members].sum()),
         }
         pictures = {name: values[used] for name, values in figures.items()}

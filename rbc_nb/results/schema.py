@@ -115,6 +115,7 @@ class RunSettings:
     pixel_size: float | None = None
     crops: bool = False
     crop_diameter: float | None = None  # a normal cell's width in pixels, shared by all the crops of a call
+    max_cells: int | None = None  # to count in a picture; 0 for all. By default, only slides have a limit
 
 
 class Findings(NamedTuple):
@@ -124,7 +125,7 @@ class Findings(NamedTuple):
     measurements: bytes  # a packed table of the `MEASURED` columns
     probabilities: bytes | None  # a packed table of what the classifier made of each cell
     outlines: str  # of its `Sketch`, as JSON
-    mask: bytes | None  # crops have none
+    mask: bytes | None  # crops and slides have none
     jpeg: bytes  # of its `Sketch`
     others: bytes | None = None  # a packed table of `OTHERS`, if it has any
     close_ups: str | None = None  # JSON: by their points, the URLs of large pictures of its likeliest parasites

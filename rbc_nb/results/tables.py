@@ -85,7 +85,7 @@ def _film(image: str, cells: np.ndarray, facts: dict[str, Any], recall: Recall, 
 # %% ../../nbs/4_results/05_tables.ipynb #cell-8
 OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_corrected", "cells_removed"]
 _MEASURES = [
-    *("width", "height", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "resolution"),
+    *("width", "height", "fields", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "resolution"),
     *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),
 ]
 
@@ -109,7 +109,7 @@ def _figures(
             facts = {"unassessed": EARLIER_RELEASE} | facts | _film(image, cells, facts, recall, confident)
         row[:] = figures_of(blank | ({} if sized else unsized) | facts)
         verdicts.append((facts.get("verdict", "unreadable"), facts.get("unassessed", "")))
-    whole |= dict.fromkeys(["width", "height", *OTHER_TALLIES.values()], "Int64")
+    whole |= dict.fromkeys(["width", "height", "fields", *OTHER_TALLIES.values()], "Int64")
     texts = pd.DataFrame(verdicts, columns=["verdict", "film_not_assessed"])
     return pd.DataFrame(rows.round(4), columns=columns).astype(whole).join(texts)
 

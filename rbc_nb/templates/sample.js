@@ -64,9 +64,9 @@ const outlineOf = ({ film, index }, sketch) => film?.outline ?? sketch.outlines[
 function describe({ picture, index, film }) {
   if (film) return `${filmKinds[film.kind][0]} (${film.corrected ? "corrected" : `${Math.round(100 * film.confidence)}% sure`})`;
   const [name] = marks[picture.kinds[index]];
-  if (!isCounted(picture, index)) return `Cell ${index + 1}: not counted, ${name}${picture.corrected[index] ? `; named ${picture.corrected[index]} by a person` : ""}`;
+  if (!isCounted(picture, index)) return `Cell ${picture.first + index}: not counted, ${name}${picture.corrected[index] ? `; named ${picture.corrected[index]} by a person` : ""}`;
   const others = traits.filter((_, place) => withTrait(place)(picture, index)).map(label);
-  return [`Cell ${index + 1}: ${name} (${isCorrected(picture, index) ? "corrected" : `${picture.sure[index]}% sure`})`, ...others].join(", ");
+  return [`Cell ${picture.first + index}: ${name} (${isCorrected(picture, index) ? "corrected" : `${picture.sure[index]}% sure`})`, ...others].join(", ");
 }
 
 // A toolbar is one stop for Tab, and the arrow keys move among its buttons.
@@ -314,7 +314,7 @@ document.body.classList.add("scripts");
 document.querySelectorAll("[data-class]").forEach(setUpClass);
 document.querySelectorAll("[data-film]").forEach(setUpFilm);
 for (const button of document.querySelectorAll("[data-picture]")) {
-  button.onclick = () => viewer.visit(pictures.find(({ name }) => name === button.dataset.picture), button);
+  button.onclick = () => viewer.visit(pictures.find(({ name }) => [name, name.replace(/, field \d+$/, "")].includes(button.dataset.picture)), button);
 }
 viewer.show(pictures.find(({ quality }) => quality === "ok") ?? pictures[0]).then(() => document.body.classList.add("ready"));
 firstBeside.forEach(name => loadSketch({ sketch: [name, 0] })); // tells at once if the folder was left behind
