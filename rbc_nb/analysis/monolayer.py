@@ -64,4 +64,8 @@ def zones(overview: np.ndarray, grid: Grid, scale: tuple[float, float]) -> list[
     within = [
         (low <= mean) & (mean <= high) & (low - _UNEVEN <= least) & (most <= high + _UNEVEN) for low, high in _COVERS
     ]
-    return [spread_order(own & ~better) for own, better in zip(within, [np.False_, *within], strict=False)]
+    inner = [cv2.erode(own.view(np.uint8), np.ones((3, 3))).view(bool) for own in within]
+    return [
+        spread_order(own & ~better & inside) + spread_order(own & ~better & ~inside)
+        for own, inside, better in zip(within, inner, [np.False_, *within], strict=False)
+    ]

@@ -23,6 +23,34 @@ from ..results.masks import Mask
 from ..results.schema import Findings
 
 # %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-5
+_USUAL_PALLOR, _FLAT = 0.4, 0.35  # a share of the cells; a share of the usual
+
+
+def _passes(field: CountedField) -> bool:
+    return field.facts["verdict"] == "ok"
+
+
+def _without_flat(fields: Sequence[CountedField]) -> list[CountedField]:
+    pallors = [field.facts["pallor"] for field in fields if _passes(field)]
+    usual = np.quantile(pallors, 0.75) if pallors else 0
+    return [
+        field._replace(facts=field.facts | {"verdict": "feathered end"})
+        if usual >= _USUAL_PALLOR and _passes(field) and field.facts["pallor"] < _FLAT * usual
+        else field
+        for field in fields
+    ]
+
+
+def _up_to(fields: Sequence[CountedField], most: float) -> Iterator[CountedField]:
+    """The first of some fields, whose counted cells are at `most` so many."""
+    for own in fields:
+        if _passes(own) and own.counted >= most:
+            yield in_core(own.tile, own.findings._replace(facts=json.dumps(own.facts)), most)
+            return
+        most -= own.counted * _passes(own)
+        yield own
+
+# %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-7
 Spread = Callable[[Iterable[np.ndarray], int], Iterable[Findings | str]]  # examines so many pictures, in order
 _LONGEST_ROUND, _FAULTS_BORNE = 256, 24  # fields
 
@@ -39,34 +67,30 @@ class _Count:
     spread: Spread
     most: float
     fields: list[CountedField] = field(default_factory=list)
-    cells: int = 0
 
-    def examined(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Findings]]:
-        for tile, found in zip(
-            tiles, list(self.spread((self.slide[own.window] for own in tiles), len(tiles))), strict=True
-        ):
-            if isinstance(found, str):
-                raise _Unexamined(found)
-            yield tile, found
+    def examine(self, tiles: Sequence[Tile]) -> list[CountedField]:
+        findings = list(self.spread((self.slide[tile.window] for tile in tiles), len(tiles)))
+        if reasons := [found for found in findings if isinstance(found, str)]:
+            raise _Unexamined(reasons[0])
+        return [in_core(tile, found) for tile, found in zip(tiles, findings, strict=True) if not isinstance(found, str)]
+
+    def counted(self, since: int = 0) -> list[int]:
+        """The cells of each field that has passed."""
+        return [own.counted for own in _without_flat(self.fields)[since:] if _passes(own)]
 
     def go_through(self, tiles: Sequence[Tile], usual_cells: float) -> None:
-        """Count some tiles in their order, until there are enough cells or it is plain that most tiles fail."""
-        passed, failed = list[int](), 0
-        while (done := len(passed) + failed) < len(tiles) and self.cells < self.most:
-            if (patience := _FAULTS_BORNE + 3 * len(passed) - failed) <= 0 and self.most < math.inf:
+        """Examine some tiles in their order, until there are enough cells or it is plain that most tiles fail."""
+        start = len(self.fields)
+        while (done := len(self.fields) - start) < len(tiles) and (lacking := self.most - sum(self.counted())) > 0:
+            passed = self.counted(since=start)
+            patience = _FAULTS_BORNE + 4 * len(passed) - done if self.most < math.inf else math.inf
+            if patience <= 0:
                 return
-            needed = (self.most - self.cells) / (sum(passed) / done if passed else usual_cells)
-            size = math.ceil(min(needed, _LONGEST_ROUND, max(patience, 1) if failed > len(passed) else math.inf))
-            for tile, found in self.examined(tiles[done : done + size]):
-                if self.cells < self.most:
-                    self.fields.append(own := in_core(tile, found, self.most - self.cells))
-                    if own.facts["verdict"] == "ok":
-                        passed.append(own.counted)
-                        self.cells += own.counted
-                    else:
-                        failed += 1
+            needed = lacking / (sum(passed) / done if passed else usual_cells)
+            size = math.ceil(min(needed, _LONGEST_ROUND, patience if done else math.inf))
+            self.fields += self.examine(tiles[done : done + size])
 
-# %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-7
+# %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-9
 _PROBE, _ENOUGH = 1000, 20  # pixels; cells
 
 
@@ -74,10 +98,10 @@ def _probes(count: _Count, small: np.ndarray) -> list[CountedField]:
     """Tiles that were examined until one was fit to go by, the best first."""
     grid, probes = tile_grid(count.slide.scanned, _PROBE), []
     for at in probe_order(small, grid):
-        probes += [in_core(*next(count.examined([grid.tiles[at]])))]
-        if probes[-1].facts["verdict"] == "ok" and probes[-1].counted >= _ENOUGH:
+        probes += count.examine([grid.tiles[at]])
+        if _passes(probes[-1]) and probes[-1].counted >= _ENOUGH:
             return probes[::-1]
-    return sorted(probes, key=lambda own: (own.facts["verdict"] != "ok", not own.facts["cover"], -own.counted))
+    return sorted(probes, key=lambda own: (not _passes(own), not own.facts["cover"], -own.counted))
 
 
 def _count_fields(count: _Count, small: np.ndarray) -> list[CountedField]:
@@ -89,11 +113,11 @@ def _count_fields(count: _Count, small: np.ndarray) -> list[CountedField]:
     field_area = math.prod(side.stop - side.start for side in grid.tiles[0].core)
     usual_cells = max(best.counted, 1) * field_area / pixels[..., 0].size
     for zone in zones(small, grid, scale) if count.most < math.inf else [list(range(len(grid.tiles)))]:
-        if count.cells < LEAST_CELLS:
+        if sum(count.counted()) < LEAST_CELLS:
             count.go_through([grid.tiles[at] for at in zone], usual_cells)
-    return count.fields or probes
+    return list(_up_to(_without_flat(count.fields or probes), count.most))
 
-# %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-9
+# %% ../../nbs/7_analysis/32_slide_count.ipynb #cell-11
 SLIDE_CELLS = 10_000
 
 

@@ -7,13 +7,13 @@ __all__ = ['stated_pixel_size']
 import math
 from contextlib import suppress
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
 from .images import SLIDE_SUFFIXES, TIFF_SUFFIXES, reading
 from .slides import is_slide, scanner_file
+from .tiff import ome_pixels
 from ..errors import InputError
 
 # %% ../../nbs/0_data/32_stated_scale.ipynb #cell-4
@@ -24,11 +24,9 @@ _MICROMETRES = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
 _TIFF_UNITS = {tifffile.RESUNIT.INCH: 25_400.0, tifffile.RESUNIT.CENTIMETER: 1e4}
 
 
-def _in_ome(description: str) -> list[float]:
-    pictures = [pixels.attrib for pixels in ElementTree.fromstring(description).iterfind(".//{*}Pixels")]
-    largest = max(pictures, key=lambda own: int(own["SizeX"]))  # the others are the label and the like
-    sides = [side for side in ("PhysicalSizeX", "PhysicalSizeY") if side in largest]
-    return [float(largest[side]) * _MICROMETRES.get(largest.get(f"{side}Unit", "µm"), 0) for side in sides]
+def _in_ome(pixels: dict[str, str]) -> list[float]:
+    sides = [side for side in ("PhysicalSizeX", "PhysicalSizeY") if side in pixels]
+    return [float(pixels[side]) * _MICROMETRES.get(pixels.get(f"{side}Unit", "µm"), 0) for side in sides]
 
 
 def _sides(path: Path) -> list[float]:
@@ -38,7 +36,7 @@ def _sides(path: Path) -> list[float]:
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
         if tiff.is_ome:
-            return _in_ome(page.description)
+            return _in_ome(ome_pixels(tiff).attrib)
         if tiff.is_imagej:
             unit = _MICROMETRES.get(str((tiff.imagej_metadata or {}).get("unit")).lower(), 0)
         else:
