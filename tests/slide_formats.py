@@ -71,6 +71,7 @@ def ndpi(image, path):
         entries = [(tag, struct.pack("<HHII", tag, 4, 1, value)) for tag, value in tags.items()]
         entries += [(tag, struct.pack("<HHII", tag, 5, 1, extra + 6)) for tag in (282, 283)]
         entries += [(258, struct.pack("<HHII", 258, 3, 3, extra)), (65421, struct.pack("<HHIf", 65421, 11, 1, lens))]
+        entries += [(65424, struct.pack("<HHIi", 65424, 9, 1, 0))]  # the plane of focus
         struct.pack_into("<Q", content, link, len(content))
         content += struct.pack("<H", len(entries)) + b"".join(entry for _, entry in sorted(entries))
         link = len(content)

@@ -23,7 +23,7 @@ from ..classes import NOT_A_CELL
 from ..data.file_names import safe_names
 from ..data.images import MAX_PIXELS, rescale
 from ..data.inputs import Source, open_picture, open_pixels
-from ..data.tiles import BOX, box_of, tiles
+from ..data.tiles import BOX, Buffered, box_of, tiles
 from ..errors import InputError
 from ..results.drawing import NOT_COUNTED, Mark, draw_marks, marks
 from ..results.fields import SlideMask
@@ -47,7 +47,7 @@ class _Exported:
         self.images = [name for name, listed in stored.listing.items() if not listed.error]
         self.maybe_turned: list[str] = []
         self.find = find_originals(stored.listing, source)
-        self.original = lru_cache(1)(lambda image: open_pixels(self.find(image)))
+        self.original = lru_cache(1)(lambda image: Buffered(open_pixels(self.find(image))))
 
     def rows(self, image: str) -> list[dict[str, Any]]:
         """A picture's rows of cells.csv, each with its `outline` in the report, through the centres of pixels."""

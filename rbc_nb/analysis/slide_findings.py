@@ -16,7 +16,7 @@ from .quality import Quality, overall
 from ..data.slides import WholeSlide
 from ..data.tiles import Tile, box_of, moved
 from ..results.drawing import slide_map
-from ..results.schema import Findings, RunSettings, pack, unpack
+from ..results.schema import Findings, pack, unpack
 
 # %% ../../nbs/7_analysis/31_slide_findings.ipynb #cell-5
 class CountedField(NamedTuple):

@@ -39,6 +39,8 @@ def _levels(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
 
 
 def _has_pyramid(tiff: tifffile.TiffFile) -> bool:
+    if not (tiff.pages.is_multipage or tiff.pages.first.subifds):
+        return False
     full, *smaller = _levels(tiff)
     if not smaller or is_scan(_size(full)):
         return bool(smaller)

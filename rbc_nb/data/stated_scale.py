@@ -29,18 +29,24 @@ def _in_ome(pixels: dict[str, str]) -> list[float]:
     return [float(pixels[side]) * _MICROMETRES.get(pixels.get(f"{side}Unit", "µm"), 0) for side in sides]
 
 
+def _from_scanner(path: Path) -> list[float]:
+    properties = slide.properties if (slide := scanner_file(path)) else {}
+    return [float(size) for axis in "xy" if (size := properties.get(f"openslide.mpp-{axis}"))]
+
+
 def _sides(path: Path) -> list[float]:
     """A pixel's width and height in µm, as far as a file states them."""
-    if slide := scanner_file(path):
-        return [float(size) for axis in "xy" if (size := slide.properties.get(f"openslide.mpp-{axis}"))]
+    if path.suffix.lower() in SLIDE_SUFFIXES and (sides := _from_scanner(path)):
+        return sides
     with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
+        if (page := tiff.pages.first).is_tiled and (sides := _from_scanner(path)):
+            return sides
         if tiff.is_ome:
             return _in_ome(ome_pixels(tiff).attrib)
         if tiff.is_imagej:
             unit = _MICROMETRES.get(str((tiff.imagej_metadata or {}).get("unit")).lower(), 0)
         else:
-            unit = _TIFF_UNITS.get(tifffile.RESUNIT(page.resolutionunit), 0) * is_slide(path)
+            unit = _TIFF_UNITS.get(tifffile.RESUNIT(page.resolutionunit), 0) * (page.is_tiled and is_slide(path))
         return [unit / pixels for pixels in page.resolution]
 
 

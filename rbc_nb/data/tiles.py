@@ -2,9 +2,10 @@
 
 # %% auto #0
 __all__ = ['BOX', 'Window', 'PHOTO_PIXELS', 'is_scan', 'whole_window', 'box_of', 'Pixels', 'Tile', 'Grid', 'tile_grid', 'tiles',
-           'field_grid', 'moved', 'central_point', 'box_centres']
+           'Buffered', 'field_grid', 'moved', 'central_point', 'box_centres']
 
 # %% ../../nbs/0_data/01_tiles.ipynb #cell-2
+from functools import lru_cache
 from itertools import pairwise, product
 from typing import NamedTuple, Protocol
 
@@ -78,6 +79,26 @@ def tiles(shape: tuple[int, ...], side: float, margin: int = 0) -> list[Tile]:
     return tile_grid(whole_window(shape), side, margin).tiles
 
 # %% ../../nbs/0_data/01_tiles.ipynb #cell-8
+_BLOCK, _BLOCK_MARGIN, _BLOCKS_KEPT = 1024, 256, 16
+
+
+class Buffered:
+    """Some `pixels`, of which small windows that lie near each other are read at once."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        def block(top: int, left: int) -> np.ndarray:
+            return pixels[top : top + _BLOCK + _BLOCK_MARGIN, left : left + _BLOCK + _BLOCK_MARGIN]
+
+        self.shape, self._pixels, self._block = pixels.shape, pixels, lru_cache(_BLOCKS_KEPT)(block)
+
+    def __getitem__(self, window: Window) -> np.ndarray:
+        rows, columns = (range(length)[side] for length, side in zip(self.shape, window, strict=False))
+        y, x = rows.start % _BLOCK, columns.start % _BLOCK
+        if max(y + len(rows), x + len(columns)) > _BLOCK + _BLOCK_MARGIN:
+            return self._pixels[window]
+        return self._block(rows.start - y, columns.start - x)[y : y + len(rows), x : x + len(columns)]
+
+# %% ../../nbs/0_data/01_tiles.ipynb #cell-11
 _FIELD, _FIELD_MARGIN = 26, 1.5  # in widths of a normal cell
 
 
@@ -93,7 +114,7 @@ def moved(table: np.ndarray, right: int, down: int) -> np.ndarray:
         table[name] += right if name.startswith("x") else down
     return table
 
-# %% ../../nbs/0_data/01_tiles.ipynb #cell-11
+# %% ../../nbs/0_data/01_tiles.ipynb #cell-14
 def central_point(mask: np.ndarray) -> tuple[int, int]:
     """The (x, y) of a mask's centroid or, if that is near its rim or outside it, of its deepest pixel."""
     padded = cv2.copyMakeBorder(mask, 1, 1, 1, 1, cv2.BORDER_CONSTANT)

@@ -76,7 +76,7 @@ class NumberedCells:
         owners = self.pictures.index.get_indexer([field.image for field in self.fields])
         firsts = np.searchsorted(owners, np.arange(len(self.pictures) + 1))
         self.field = firsts[self.picture]
-        for slide in np.flatnonzero(np.diff(firsts) > 1):
+        for slide in np.flatnonzero(np.diff(firsts) > 1).tolist():
             own = self.in_picture(slide)
             self.field[own] += field_at(
                 self.fields[firsts[slide] : firsts[slide + 1]], *cells[["x", "y"]].to_numpy(int)[own].T

@@ -18,7 +18,7 @@ import pandas as pd
 
 from ..classes import NOT_A_CELL, OTHER_CELLS
 from ..data.files import csv_file, csv_lines
-from ..data.inputs import Picture, Source, gather, open_pixels, picture_checksum
+from ..data.inputs import Picture, Source, checksum, gather, open_pixels, picture_checksum
 from ..data.tiles import Pixels
 from ..errors import InputError
 from .apply_corrections import CORRECTIONS, FIELDS, read_content
@@ -240,7 +240,7 @@ def find_originals(listing: Mapping[str, Listed], source: Source | None = None) 
             content = None
         if place is None or content is None:
             raise InputError(f"Cannot find the picture {place or image}. {advice}")
-        if content != listing[image].checksum:
+        if content != (known := listing[image].checksum) and checksum(place) != known:  # format 2 read a pyramid whole
             raise InputError(f"The picture {image} has changed since it was analysed. {advice} Or analyse it again.")
         return place
 
