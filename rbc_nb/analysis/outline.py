@@ -6,6 +6,7 @@ __all__ = ['outline']
 # %% ../../nbs/7_analysis/00_outline.ipynb #cell-2
 import numpy as np
 
+from ..inference.filled_cells import with_filled_cells
 from ..inference.tracing import Outlines, trace_cells
 from ..models.store import Model
 
@@ -25,4 +26,4 @@ def outline(image: np.ndarray, *, segmenter: str | Model = "unet") -> Outlines:
     Outlines
         With the mask `labels`, a normal cell's `diameter` in pixels, and a row for each of the `cells`.
     """
-    return trace_cells(image, segmenter=segmenter).painted()
+    return with_filled_cells(image, trace_cells(image, segmenter=segmenter)).painted()

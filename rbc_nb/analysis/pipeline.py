@@ -24,6 +24,7 @@ from ..imaging.preprocess import to_grey
 from ..imaging.regions import Region, Regions, region_of
 from ..inference.crop_outline import outline_crop
 from ..inference.crop_scale import crop_diameter
+from ..inference.filled_cells import with_filled_cells
 from ..inference.film import Film, read_film, read_film_crops
 from ..inference.reading import Reading, join_readings, read_crops, read_field
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
@@ -78,7 +79,10 @@ def _parts(image: np.ndarray | Scan, traced: Traced) -> Iterator[tuple[np.ndarra
 # %% ../../nbs/7_analysis/08_pipeline.ipynb #cell-7
 def examine_field(image: np.ndarray | Scan, settings: RunSettings) -> tuple[Traced, Examined, Quality]:
     """Return a field's outlines, the measurements and probabilities of its red cells, and its quality."""
-    traced, model = trace_cells(image, segmenter=settings.segmenter), load_model(settings.model)
+    traced, model = (
+        with_filled_cells(image, trace_cells(image, segmenter=settings.segmenter)),
+        load_model(settings.model),
+    )
     readings, features, qualities, films = [], [], [], []
     for pixels, outlines, regions, tile in _parts(image, traced):
         qualities.append(quality := judge(pixels, outlines))

@@ -14,7 +14,7 @@ import numpy as np
 from ..data.images import rescale
 from ..imaging.morphology import erosion
 from ..imaging.preprocess import gaussian_filter, to_grey
-from ..imaging.regions import Region, largest_contour, region_inside, regions_of, windows_of
+from ..imaging.regions import Region, largest_contour, region_inside, region_of, regions_of, windows_of
 from ..imaging.segment import field_of_view, segment_field
 from .scale import CELL_AREA, read_maps, working_size
 from .unet_maps import CELL, Maps, find_cells, halve, sigmoid
@@ -28,6 +28,7 @@ class Instance(NamedTuple):
     at_rim: bool  # it touches the eyepiece's rim
     unclear: bool  # it overlaps others, or its outline is in doubt
     confidence: float = 1.0  # the network's probability that this is a red cell
+    stained: bool = False  # it has the colour of a nucleus
 
 
 def largest_part(mask: np.ndarray) -> np.ndarray:
@@ -91,11 +92,11 @@ def all_instances(maps: Maps, grey: np.ndarray) -> Iterator[Instance]:
 _BLUER, _DARKER_IN_RED = 0.15, 0.6
 
 
-def _without_nuclei(labels: np.ndarray, maps: Maps, image: np.ndarray) -> np.ndarray:
-    """Remove the labels of what is too blue and dark to be a red cell."""
+def _stained(labels: np.ndarray, maps: Maps, image: np.ndarray) -> np.ndarray:
+    """The labels of what is too blue and dark to be a red cell."""
     cells, is_glass = np.flatnonzero(np.bincount(labels.ravel())[1:]) + 1, (labels == 0) & (maps.surround < 0)
     if image.ndim == 2 or len(cells) < 3 or not is_glass.any():
-        return labels
+        return cells[:0]
     small = cv2.resize(image, labels.shape[::-1])
     glass = np.median(small[is_glass][:: 1 + is_glass.size // 10_000], axis=0).clip(1)
     density = np.log(glass / _means(labels, *cv2.split(small)).T[cells].clip(1))
@@ -103,8 +104,15 @@ def _without_nuclei(labels: np.ndarray, maps: Maps, image: np.ndarray) -> np.nda
     blueness = (density[:, 0] - density[:, 2]) / density.sum(axis=1).clip(usual.sum())
     blueness -= np.median(blueness)
     is_blue = blueness > _BLUER + 3 * np.median(np.abs(blueness))
-    nuclei = cells[is_blue & (density[:, 0] - usual[0] > _DARKER_IN_RED * usual.mean())]
-    return np.where(np.isin(labels, nuclei), 0, labels) if nuclei.size else labels
+    return cells[is_blue & (density[:, 0] - usual[0] > _DARKER_IN_RED * usual.mean())]
+
+
+def _rough_instance(mask: np.ndarray, shape: tuple[int, ...]) -> Instance:
+    """A stained instance in a picture of this shape, from its mask in the maps."""
+    zoom, coarse = np.divide(shape[1::-1], mask.shape[::-1]), region_of(mask)
+    (left, top), (right, bottom) = np.rint(np.reshape(coarse.box, (2, 2)) * zoom).astype(int).tolist()
+    fine = cv2.resize(coarse.mask.astype(np.float32), (max(right - left, 1), max(bottom - top, 1)))
+    return Instance(region_of(fine >= fine.max() / 2, left, top), False, True, stained=True)
 
 # %% ../../nbs/3_inference/03_instances.ipynb #cell-16
 _BRIDGE, _LARGEST_JOINED = 0.0, 1.5  # log odds of a core; in `CELL_AREA`s
@@ -140,7 +148,10 @@ def unet_instances(image: np.ndarray, diameter: float, model: Model) -> Iterator
     small = rescale(grey := to_grey(image), working_size(image.shape, _STEP_BACK * diameter))
     maps = read_maps(small, CELL, model)
     if _is_smear(maps):
-        labels = _without_nuclei(_rejoin(find_cells(maps), maps), maps, image)
+        labels = _rejoin(find_cells(maps), maps)
+        for number in _stained(labels, maps, image):
+            yield _rough_instance(mask := labels == number, grey.shape)
+            labels[mask] = 0
         yield from (
             instance for instance in _instances_of(labels, maps, grey, small) if instance.confidence > _KEPT_ABOVE
         )

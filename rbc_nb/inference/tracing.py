@@ -4,7 +4,7 @@
 __all__ = ['SEGMENTERS', 'tiles_for', 'Outlines', 'Traced', 'trace_maps', 'trace_cells']
 
 # %% ../../nbs/3_inference/05_tracing.ipynb #cell-2
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from ..data.images import Scan
 from ..data.tiles import BOX, Tile, Window, central_point, is_scan, tiles
 from ..errors import InputError
 from ..imaging.preprocess import to_grey
-from ..imaging.regions import Regions, region_of
+from ..imaging.regions import Region, Regions, region_of
 from ..imaging.segment import cell_diameter
 from .frames import cut_in_line, photo_window
 from .instances import Instance, all_instances, unet_instances, watershed_instances
@@ -67,6 +67,7 @@ class Traced:
     regions: Regions
     diameter: float
     cells: pd.DataFrame
+    stained: Sequence[Region] = ()  # what was set aside for having the colour of a nucleus
 
     def painted(self) -> Outlines:
         """The same cells with their labels."""
@@ -75,11 +76,14 @@ class Traced:
 # %% ../../nbs/3_inference/05_tracing.ipynb #cell-9
 def _assemble(batches: Iterable[_Batch], shape: tuple[int, ...], diameter: float) -> Traced:
     """Number the instances. Neighbours share only slivers, so one that is a quarter taken was seen from two tiles."""
-    regions, faults = Regions(shape), []
+    regions, faults, set_aside = Regions(shape), [], []
     points: list[tuple[int, int]] = []
     for window, instances in batches:
         taken = regions[window] > 0 if regions.cells else np.zeros([side.stop - side.start for side in window], bool)
-        for region, at_rim, unclear, _ in instances:
+        for region, at_rim, unclear, _, stained in instances:
+            if stained:
+                set_aside.append(region)
+                continue
             there = taken[region.moved(-window[1].start, -window[0].start).window]
             if lost := np.count_nonzero(there & region.mask):
                 if 4 * lost >= np.count_nonzero(region.mask):
@@ -95,7 +99,7 @@ def _assemble(batches: Iterable[_Batch], shape: tuple[int, ...], diameter: float
     numbers = np.column_stack([regions.numbers, np.reshape(points, (-1, 2)) + boxes[:, :2], boxes]).astype(np.int64)
     status = np.select([cut, in_doubt], ["border", "overlap"], "counted")
     table = pd.DataFrame(dict(zip(["cell", "x", "y", *BOX, "status"], [*numbers.T, status], strict=True)))
-    return Traced(regions, diameter if points else 0.0, table)
+    return Traced(regions, diameter if points else 0.0, table, set_aside)
 
 
 def _in_one_batch(instances: Iterable[Instance], shape: tuple[int, ...], diameter: float) -> Traced:
@@ -150,7 +154,7 @@ def _within_frames(image: np.ndarray, trace_photo: Callable[[np.ndarray], Traced
     for number, region in zip(traced.regions.numbers, traced.regions.cells, strict=True):
         regions.add(number, region.moved(columns.start, rows.start))
     cells[["x", "y", *BOX]] += [columns.start, rows.start] * 3
-    return Traced(regions, traced.diameter, cells)
+    return Traced(regions, traced.diameter, cells, [cell.moved(columns.start, rows.start) for cell in traced.stained])
 
 # %% ../../nbs/3_inference/05_tracing.ipynb #cell-17
 _PROBE, _ENOUGH = 3072, 30  # pixels; cells

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..analysis.outline import outline
 from ..classes import INCLUSIONS
 from ..data.cells import Cells
 from ..data.datasets import fetch
@@ -19,13 +18,20 @@ from ..data.labels import aslan_boxes, bccd_boxes, nlm_cells
 from ..data.parts import field_parts
 from ..data.simulate import simulate_field
 from ..data.tiles import BOX, box_centres
+from ..inference.filled_cells import with_filled_cells
 from ..inference.film import Film, read_film, read_film_crops, read_inclusions
 from ..inference.stains import FILM_CELL, FILM_SIDE, film_view
+from ..inference.tracing import Outlines, trace_cells
 from ..models.store import Model
 from .film_examples import EXAMPLE_SIDE, HAEMOGLOBIN, PBC_KINDS, other_cells
 
 # %% ../../nbs/9_pretraining/20_film_calls.ipynb #cell-5
 MISSED = "missed"
+
+
+def _read(image: np.ndarray, model: Model) -> tuple[Outlines, Film]:
+    outlines = with_filled_cells(image, trace_cells(image), model).painted()
+    return outlines, read_film(image, outlines, model)
 
 
 def _inclusions(probabilities: np.ndarray) -> dict[str, np.ndarray]:
@@ -59,7 +65,7 @@ def simulated_calls(seeds: range, model: Model) -> pd.DataFrame:
     for seed in seeds:
         rates = {"parasites": 0.06, "inclusions": 0.03, "white_cells": 0.012, "nucleated_red_cells": 0.012}
         field = simulate_field(seed=seed, shape=(400, 400), diameter=36, mix={"normal": 1}, **rates)
-        film = read_film(field.image, outlines := outline(field.image), model)
+        outlines, film = _read(field.image, model)
         calls = pd.DataFrame(_inclusions(film.inclusions), outlines.cells.cell)[~film.not_red]
         drawn = field.cells[field.cells.status != "border"]
         calls = calls.reindex(outlines.labels[drawn.y, drawn.x]).fillna({"predicted": MISSED}).set_index(drawn.index)
@@ -84,7 +90,7 @@ NLM, PASTED = "NLM", "NLM's parasites, pasted"
 def _field_calls(dataset: str, part: str, model: Model, step: int) -> Iterator[pd.DataFrame]:
     boxes = pd.concat([bccd_boxes(), aslan_boxes()]).query("label != 'red'").replace({"white": "white_cell"})
     for path, group in field_parts(dataset).query("part == @part")[["image", "group"]].to_numpy()[::step]:
-        film = read_film(image := read_image(fetch(dataset) / path), outlines := outline(image), model)
+        outlines, film = _read(image := read_image(fetch(dataset) / path), model)
         cells = outlines.cells[["x", "y"]].assign(label="no parasite", **_inclusions(film.inclusions))[~film.not_red]
         labelled = boxes[boxes.image == path]
         if dataset == "pbc":

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from ..analysis.outline import outline
 from ..classes import INCLUSIONS, MORPHOLOGIES
 from ..data.cells import Cells
 from ..data.datasets import fetch
@@ -23,6 +22,7 @@ from ..data.labels import bccd_boxes, nlm_cells
 from ..data.parts import field_parts
 from ..data.simulate import NUCLEATED_RED_CELL, PLATELET, WHITE_CELL, Field, simulate_field
 from ..data.tiles import box_centres
+from ..inference.filled_cells import with_regions
 from ..inference.film import SPOT_CLASSES
 from ..inference.screen import screen
 from rbc_nb.inference.stains import (
@@ -36,7 +36,7 @@ from rbc_nb.inference.stains import (
     own_haemoglobin,
     stains_of,
 )
-from ..inference.tracing import Outlines
+from ..inference.tracing import Outlines, trace_cells
 from ..models.store import load_model
 from .examples import examples_of
 
@@ -46,6 +46,7 @@ FILM_LABELS = {name: {name} for name in FILM_CLASSES} | {
     "no parasite": {"none", "other"},
     "dot": {"parasite", "other"},
     "speck": {"platelet", "nothing"},
+    "on a parasite": {"nothing"},
 }
 HAEMOGLOBIN, CIRCLE = ["red", "green", "blue"], ["right", "down", "radius"]
 EXAMPLE_SIDE = 80
@@ -133,6 +134,8 @@ def _simulated(seed: int) -> tuple[np.ndarray, pd.DataFrame]:
     labels = field.cells.inclusion.mask(suspects & (field.cells.inclusion == "none"), "no parasite")
     cells = _red_cells(field.cells, labels)[(field.cells.status != "border") | (labels == "no parasite")]
     spots = _spots(np.vstack([nuclei, specks]), other_cells(field).assign(measured=True, reach=0), diameter, "nothing")
+    infected = np.isin(field.mask[spots.y.astype(int), spots.x.astype(int)], field.cells.cell[labels == "parasite"])
+    spots["label"] = spots.label.mask(infected & (spots.label == "nothing"), "on a parasite")
     return _cut(str(seed), stains, pd.concat([_few(cells, 7, rng), _few(spots, 6, rng)]))
 
 
@@ -194,7 +197,8 @@ def _real(dataset: str, part: str, weights: Path, step: int) -> Iterator[tuple[n
     segmenter, boxes, rng = load_model(weights.parent), bccd_boxes(), np.random.default_rng(0)
     pictures = field_parts(dataset).query("part == @part").image[::step]
     for path in pictures:
-        outlines = outline(image := read_image(fetch(dataset) / path), segmenter=segmenter)
+        traced = trace_cells(image := read_image(fetch(dataset) / path), segmenter=segmenter)
+        outlines = with_regions(traced, traced.stained).painted()
         if not len(outlines.cells):
             continue
         stains, most = stains_of(image, outlines), max(3, 4000 // (len(pictures) * step))

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..analysis.outline import outline
 from ..data.cells import Cells
 from ..data.datasets import fetch
 from ..data.drawn_boxes import uganda_boxes
@@ -20,6 +19,7 @@ from ..data.parts import field_parts
 from ..data.tiles import box_centres
 from ..inference.context import CONTEXT, density_and_pallor, field_context
 from ..inference.reading import field_views
+from ..inference.tracing import trace_cells
 from ..models.store import Model, load_model
 from rbc_nb.pretraining.examples import (
     CHULA_DIAMETER,
@@ -35,7 +35,7 @@ from rbc_nb.pretraining.examples import (
 # %% ../../nbs/9_pretraining/11_found_cells.ipynb #cell-5
 def found_in(image: np.ndarray, points: pd.DataFrame, segmenter: Model) -> pd.DataFrame:
     """A row for each cell that is outlined in a picture. `points` has the columns `x`, `y` and `label`."""
-    found = outline(image, segmenter=segmenter)
+    found = trace_cells(image, segmenter=segmenter).painted()
     masks = (found.labels[at.y_min : at.y_max, at.x_min : at.x_max] == at.cell for at in found.cells.itertuples())
     measured = pd.DataFrame([proportions(mask, found.diameter) for mask in masks], columns=PROPORTIONS, dtype=float)
     views = field_views(image, found)

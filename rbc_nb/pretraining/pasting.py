@@ -115,7 +115,7 @@ def pasted_film(real: Cells, infected: Cells, count: int) -> Cells:
     for row, haemoglobin, kind, pick in zip(rows.index, rows[HAEMOGLOBIN].to_numpy(), kinds, picks, strict=True):
         patch, label = _pasted(kind, real.images[row], haemoglobin, pools.get(kind, specks)[pick], rng)
         if kind == "drawn parasite" and rng.random() < 0.2:
-            patch[..., 3], label = 0, "nothing"
+            patch[..., 3], label = 0, "on a parasite"
         patches.append(patch)
         labels.append(label)
     table = rows.assign(label=labels, kind=kinds, pick=picks, source="pasted").reset_index(drop=True)
