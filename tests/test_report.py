@@ -333,7 +333,7 @@ def test_a_gallery_passes_over_the_pictures_that_its_count_does(browser, tmp_pat
 def test_a_field_can_be_filtered_zoomed_and_moved(page, result):
     viewer = page.locator(".viewer")
     svg = viewer.locator("svg")
-    expect(svg.locator("polygon")).to_have_count((result.cells.image == f"{ZOE}/0").sum().item())
+    expect(svg.locator("polygon:not(.boxed)")).to_have_count((result.cells.image == f"{ZOE}/0").sum().item())
     viewer.get_by_role("button", name="Si sickle").click()
     viewer.get_by_label("Previous picture").click()
     viewer.locator("select").select_option(f"{ZOE}/5")

@@ -74,7 +74,7 @@ def corrected_pictures(results: Path, source: Source | None = None) -> Iterator[
     are_crops = read_run(results)["settings"]["crops"]
     reviewed = reviewed_cells(results, source=source)
     if not (first := list(islice(reviewed, 1))):
-        raise InputError(f"{results} has no corrections of morphology to learn from. Correct some cells first.")
+        raise InputError(f"{results} has no corrected morphologies, so there is nothing to learn from. Correct some.")
     for image, diameter, rows in chain(first, reviewed, _other_pictures(results, source)):
         middles = np.array([image.shape[1::-1]]) / 2 if are_crops else box_centres(rows)
         counted = middles[rows.status == "counted"]
