@@ -128,6 +128,31 @@ def test_a_picture_with_previews_is_no_slide(previews, smear, tmp_path):
     assert not is_slide(path)
 
 
+@pytest.mark.parametrize("steps", [[2], [8, 32]])
+@pytest.mark.parametrize("below", [False, True])
+def test_a_pyramid_is_a_slide_however_its_levels_are_listed(steps, below, smear, tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "slide.tif") as tiff:
+        for step in (1, *steps):
+            tiff.write(smear[::step, ::step], tile=(128, 128), subifds=len(steps) if below and step == 1 else None)
+    assert is_slide(path) and [level.shape[1] for level in open_slide(path).levels[1:]] == [
+        768 // step for step in steps
+    ]
+
+
+def test_parasites_and_other_cells_are_found_where_a_photo_has_them(tmp_path):
+    mix = {"normal": 0.94, "falciparum ring": 0.06}
+    image = thin_film(mix, np.random.default_rng(0), cells=300, shape=(400, 1700))[0]
+    plain_pyramid(image, path := tmp_path / "a.tif")
+    result, photo = analyze(path, tmp_path / "out", quiet=True), analyze(image, quiet=True)
+    called, in_photo = (own.cells.query("inclusion == 'parasite'") for own in (result, photo))
+    assert result.images.fields[0] > 1 and result.samples.parasites[0] == photo.samples.parasites[0]
+    for found, expected in ((called, in_photo), (result.others, photo.others)):
+        assert len(expected) > 5 and min(matched(found, expected), matched(expected, found)) > 0.7
+    assert result.samples.white_cells[0] == result.images.white_cells[0] == (result.others.kind == "white_cell").sum()
+    [tile] = ReviewSession(result.folder, result.fingerprint).tiles([int(called.index[-1])])
+    assert tile["closeUp"] and tile["closeUp"] in (result.folder / page_name("a.tif")).read_text("utf-8")
+
+
 def test_a_slide_that_cannot_be_read_fails_alone(smear, tmp_path):
     svs(smear, tmp_path / "cut.svs")
     (tmp_path / "cut.svs").write_bytes((tmp_path / "cut.svs").read_bytes()[:9000])

@@ -4,6 +4,7 @@
 __all__ = ['openslide', 'is_slide', 'WholeSlide', 'scanner_file', 'open_slide', 'overview']
 
 # %% ../../nbs/0_data/30_slides.ipynb #cell-2
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -19,35 +20,46 @@ from PIL import Image
 
 from .images import SLIDE_SUFFIXES, TIFF_SUFFIXES, reading, rescale
 from .levels import Levels
-from .tiff import TiffPicture, colour_pages, tiff_picture
+from .tiff import TiffPicture, all_pages, colour_pages, tiff_picture
 from .tiles import Pixels, Window, is_scan, whole_window
 from ..errors import InputError
 
 openslide = lazy_loader.load("openslide")  # photos do without it
 
 # %% ../../nbs/0_data/30_slides.ipynb #cell-5
-_LONGEST_STEP, _LONGEST_PREVIEW = 4.1, 256  # a ratio of widths; pixels
+_LONGEST_STEP, _PREVIEWS = 4.1, (256, 2048)  # a ratio of widths; the length of a small preview and of a large one
+_Level = list[tifffile.TiffPage]  # one page, or one for each colour
 
 
-def _size(level: tifffile.TiffPageSeries) -> tuple[int, int]:
-    return level.keyframe.imagelength, level.keyframe.imagewidth
+def _size(level: _Level) -> tuple[int, int]:
+    return level[0].imagelength, level[0].imagewidth
 
 
-def _levels(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
-    """The levels of a TIFF's largest picture, the largest first."""
-    return max(tiff.series, key=lambda series: np.prod(_size(series))).levels
+def _levels(tiff: tifffile.TiffFile) -> list[_Level]:
+    """The levels of a TIFF's largest picture, the largest first. They have its proportions, and tiles if it has."""
+    if tiff.is_ome:
+        largest = max(tiff.series, key=lambda series: series.keyframe.size)
+        return [[page.aspage() for page in level.pages if page is not None] for level in largest.levels]
+    by_size: dict[tuple[int, int], _Level] = {}
+    for page in all_pages(tiff):
+        by_size.setdefault(_size([page]), []).append(page)
+    full, *smaller = sorted(by_size.values(), key=lambda level: -math.prod(_size(level)))
+    height, width = _size(full)
+    alike = (
+        own for own in smaller if math.isclose(_size(own)[0], _size(own)[1] * height / width, rel_tol=0.02, abs_tol=2)
+    )
+    return [full, *(own for own in alike if own[0].is_tiled == full[0].is_tiled)]
 
 
 def _has_pyramid(tiff: tifffile.TiffFile) -> bool:
     if not (tiff.pages.is_multipage or tiff.pages.first.subifds):
         return False
     full, *smaller = _levels(tiff)
-    if not smaller or is_scan(_size(full)):
-        return bool(smaller)
-    is_level = max(_size(full)) / _LONGEST_STEP < max(_size(smaller[0])) > _LONGEST_PREVIEW
-    return (full.keyframe.is_tiled or tiff.is_ome) and (is_level or len(smaller) > 1 and smaller[0].keyframe.is_tiled)
+    if not smaller or not (full[0].is_tiled or tiff.is_ome or is_scan(_size(full))):
+        return False
+    return len(smaller) > 1 or max(_size(smaller[0])) > np.clip(max(_size(full)) / _LONGEST_STEP, *_PREVIEWS)
 
-
+# %% ../../nbs/0_data/30_slides.ipynb #cell-6
 def is_slide(picture: Path | np.ndarray) -> bool:
     """Whether a `picture` is the file of a whole slide."""
     if not isinstance(picture, Path):
@@ -57,7 +69,7 @@ def is_slide(picture: Path | np.ndarray) -> bool:
             return _has_pyramid(tiff)
     return picture.suffix.lower() in SLIDE_SUFFIXES
 
-# %% ../../nbs/0_data/30_slides.ipynb #cell-8
+# %% ../../nbs/0_data/30_slides.ipynb #cell-9
 @dataclass(frozen=True)
 class _OpenSlideLevel:
     path: Path
@@ -77,18 +89,17 @@ class _OpenSlideLevel:
         glass.paste(region, mask=region)
         return np.array(glass)
 
-# %% ../../nbs/0_data/30_slides.ipynb #cell-9
+# %% ../../nbs/0_data/30_slides.ipynb #cell-10
 class _TiffLevel:
-    def __init__(self, path: Path, level: tifffile.TiffPageSeries, full: TiffPicture, levels: Levels | None) -> None:
-        pages = [page.aspage() for page in level.pages if page is not None]
+    def __init__(self, path: Path, level: _Level, full: TiffPicture, levels: Levels | None) -> None:
         self.path, self.shape, self.levels = path, (*_size(level), 3), levels
-        self.picture = replace(full, planes=colour_pages(full.planes[0].parent, pages) or pages[:1])
+        self.picture = replace(full, planes=colour_pages(full.planes[0].parent, level) or level[:1])
 
     def __getitem__(self, window: Window) -> np.ndarray:
         with reading(self.path):
             return np.ascontiguousarray(self.picture.read(window, self.levels))
 
-# %% ../../nbs/0_data/30_slides.ipynb #cell-11
+# %% ../../nbs/0_data/30_slides.ipynb #cell-12
 @dataclass(frozen=True)
 class WholeSlide:
     """A pyramid that stays on disk. Slicing it, as in `slide[:500, 200:700]`, gives RGB bytes at full size."""
@@ -140,7 +151,7 @@ def open_slide(path: str | Path) -> WholeSlide:
             raise InputError("it is no whole slide, or files of it are missing. Copy it again with all of them.")
         return _with_tifffile(path)
 
-# %% ../../nbs/0_data/30_slides.ipynb #cell-14
+# %% ../../nbs/0_data/30_slides.ipynb #cell-15
 _OVERVIEW = 1024, 2048  # its least length, if the slide has that, and its greatest
 _BAND, _MOST_READ, _FEWEST_BANDS = 256, 150_000_000, 12  # rows; pixels
 
