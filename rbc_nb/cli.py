@@ -262,7 +262,7 @@ def simulate(
         int | None, typer.Option(min=10, metavar="MEGAPIXELS", help="Write one whole slide of this size instead.")
     ] = None,
 ) -> None:
-    """Write smears of three simulated patients, to try `rbc analyze` on."""
+    """Write smears of four simulated patients, to try `rbc analyze` on."""
     from rbc_nb.data.patients import PATIENTS, PIXEL_SIZE, write_patients
     from rbc_nb.data.simulated_slide import write_slide
 

@@ -402,18 +402,20 @@ def test_simulated_patients_get_their_grades(tmp_path, out, examined):
 
     def samples(*words):
         run = rbc("analyze", smears, "--out", out, "--pixel-size", 0.25, "--model", model, "--jobs", 1, *words)
-        assert run.exit_code == 0 and "Graded 3 of 3 samples." in run.output
+        assert run.exit_code == 0 and "Graded 4 of 4 samples." in run.output
         return (row for _, row in read(out / "samples.csv").iterrows())
 
-    elliptocytosis, healthy, sickle = samples()
+    elliptocytosis, healthy, malaria, sickle = samples()
+    assert malaria.parasites == "present" and 2 < malaria.pct_parasite < 4
+    assert [row.parasites for row in (elliptocytosis, healthy, sickle)] == ["none found"] * 3
     assert json.loads((out / "run.json").read_text())["grading"]["false_calls"] == {"sickle": 0.2, "schistocyte": 0.3}
     assert healthy.filter(like="grade_").tolist() == ["0"] * 13 and healthy.sickle_cells != "present"
     assert (sickle.grade_sickle, sickle.sickle_cells) == ("3+", "present")
     assert (elliptocytosis.grade_elliptocyte, elliptocytosis.grade_sickle) == ("3+", "0")
 
     (tmp_path / "lab.csv").write_text("class;1+;2+;3+\nsickle;2,5;50;75\n")
-    assert [row.grade_sickle for row in samples("--thresholds", tmp_path / "lab.csv")] == ["0", "0", "1+"]
-    assert len(examined) == 18 and json.loads((out / "run.json").read_text())["grading"]["source"] == "lab.csv"
+    assert [row.grade_sickle for row in samples("--thresholds", tmp_path / "lab.csv")] == ["0", "0", "0", "1+"]
+    assert len(examined) == 24 and json.loads((out / "run.json").read_text())["grading"]["source"] == "lab.csv"
 
 
 def test_opening_results_loads_neither_a_network_nor_the_simulator(out):

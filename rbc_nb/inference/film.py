@@ -17,6 +17,8 @@ from .screen import screen
 from rbc_nb.inference.stains import (
     DENSITY,
     FILM_SIDE,
+    SMALL_CELL,
+    WHITE,
     Stains,
     crop_patch,
     cut_patch,
@@ -58,7 +60,7 @@ def read_inclusions(views: Sequence[np.ndarray], model: Model) -> np.ndarray:
     """The probability of each of the `INCLUSIONS` in the marked cell of each `film_view`."""
     inclusions = _run(views, model).inclusion
     again = np.flatnonzero(inclusions[:, _PARASITE] > _WORTH_A_LOOK)
-    more = _run([turned for row in again for turned in _turned(views[row])], model).inclusion
+    more = _run([turned for row in again.tolist() for turned in _turned(views[row])], model).inclusion
     inclusions[again] = (inclusions[again] + more.reshape(-1, 3, len(INCLUSIONS)).sum(axis=1)) / 4
     return inclusions
 
@@ -116,6 +118,13 @@ def _listed(circles: np.ndarray, kinds: np.ndarray, shape: tuple[int, ...]) -> n
 _MOST_CONTROLS, _PLATELETS_ON_CELLS = 8, 0.2
 
 
+def _are_small(stains: Stains, specks: np.ndarray) -> np.ndarray:
+    """Whether each speck is a thing of its own, and no part of a cell that has no outline."""
+    dark = (stains.balanced[..., 1] < WHITE * np.exp(-0.6 * stains.haemoglobin[1])) & (stains.labels == 0)
+    x, y = (specks * np.divide(dark.shape, stains.outlines.labels.shape)[::-1]).astype(int).T
+    return cv2.blur(255 * dark.view(np.uint8), (SMALL_CELL, SMALL_CELL))[y, x] < 0.25 * 255
+
+
 def _dirt(stains: Stains, specks: np.ndarray, platelet: np.ndarray, clean: np.ndarray, model: Model) -> float:
     """The false calls to expect, given the specks on the glass, each one's probability of being a platelet, and
     which red cells are plainly clean."""
@@ -128,7 +137,7 @@ def _dirt(stains: Stains, specks: np.ndarray, platelet: np.ndarray, clean: np.nd
     lifted = (np.roll(lift_speck(stains, speck), FILM_SIDE // 10, axis=1) for speck in specks[step // 2 :: step])
     calls = _run([film_view(overlay(patch, speck), stains.haemoglobin) for speck in lifted], model).inclusion
     weights = 1 - (1 - _PLATELETS_ON_CELLS) * platelet[step // 2 :: step]
-    covered = np.count_nonzero((stains.labels > 0) & stains.lit) / max(np.count_nonzero(stains.lit), 1)
+    covered = float(np.mean(stains.labels[::3, ::3] > 0, where=stains.lit[::3, ::3]))
     return float(np.mean((calls[:, _PARASITE] > 0.5) * weights) * len(specks) * covered / max(1 - covered, 0.1))
 
 # %% ../../nbs/3_inference/16_film.ipynb #cell-13
@@ -195,7 +204,7 @@ def read_film(image: np.ndarray, outlines: Outlines, model: Model | None = None)
         film.inclusions[suspects] = read_inclusions([film_view(patch, stains.haemoglobin) for patch in patches], model)
         specks = specks[~_inside(specks, circles * (1, 1, 1.05))]
         small, small_kinds, under = _platelets(stains, specks, film, model)
-        found, bare = _apart(small * (1, 1, 1.2), small_kinds[:, _PLATELET]), under == 0
+        found, bare = _apart(small * (1, 1, 1.2), small_kinds[:, _PLATELET]), (under == 0) & _are_small(stains, specks)
         film = film._replace(dirt=_dirt(stains, specks[bare], small_kinds[bare, _PLATELET], ~suspects, model))
         circles, kinds = np.vstack([circles, small[found]]), np.vstack([kinds, small_kinds[found]])
     return film._replace(others=_listed(circles, kinds, image.shape), not_red=_within(outlines, circles))

@@ -49,7 +49,9 @@ def _glass(small: np.ndarray) -> np.ndarray:
     """The colour of the glass, at a quarter of a picture's size."""
     coarse = cv2.resize(_halved(small, 0.5), [(side + 3) // 4 for side in small.shape[1::-1]])
     reach = 6  # no white cell is twice as wide
-    padded = cv2.copyMakeBorder(coarse, *[reach] * 4, cv2.BORDER_REPLICATE)  # an eyepiece's surround goes on outside
+    padded = cv2.copyMakeBorder(
+        coarse, reach, reach, reach, reach, cv2.BORDER_REPLICATE
+    )  # an eyepiece's surround goes on outside
     closed = cv2.morphologyEx(padded, cv2.MORPH_CLOSE, np.ones((2 * reach + 1,) * 2, np.uint8))
     return cv2.blur(closed[reach:-reach, reach:-reach], (3, 3))
 

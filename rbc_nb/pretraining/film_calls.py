@@ -6,6 +6,7 @@ __all__ = ['MISSED', 'SIMULATED', 'SMEARS', 'NLM', 'PASTED', 'simulated_calls', 
 # %% ../../nbs/9_pretraining/20_film_calls.ipynb #cell-2
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -63,7 +64,12 @@ def simulated_calls(seeds: range, model: Model) -> pd.DataFrame:
     """The calls on the whole red cells and on the other cells of simulated fields with malaria."""
     tables = []
     for seed in seeds:
-        rates = {"parasites": 0.06, "inclusions": 0.03, "white_cells": 0.012, "nucleated_red_cells": 0.012}
+        rates: dict[str, Any] = {
+            "parasites": 0.06,
+            "inclusions": 0.03,
+            "white_cells": 0.012,
+            "nucleated_red_cells": 0.012,
+        }
         field = simulate_field(seed=seed, shape=(400, 400), diameter=36, mix={"normal": 1}, **rates)
         outlines, film = _read(field.image, model)
         calls = pd.DataFrame(_inclusions(film.inclusions), outlines.cells.cell)[~film.not_red]
@@ -95,7 +101,9 @@ def _field_calls(dataset: str, part: str, model: Model, step: int) -> Iterator[p
         labelled = boxes[boxes.image == path]
         if dataset == "pbc":
             middle = np.array(image.shape[1::-1])[:, None] / 2
-            labelled = _around(*middle, middle[0] / 3).assign(label=PBC_KINDS.get(Path(path).parent.name, "white_cell"))
+            labelled = _around(middle[0], middle[1], middle[0] / 3).assign(
+                label=PBC_KINDS.get(Path(path).parent.name, "white_cell")
+            )
         table = pd.concat([cells.assign(dirt=film.dirt / max(len(cells), 1)), _found(labelled, film)])
         yield table.assign(smears=SMEARS[dataset], image=path, group=group).query("predicted != ''")
 

@@ -33,7 +33,9 @@ def _pose(patch: np.ndarray, circle: np.ndarray, rng: Generator) -> tuple[np.nda
 def _framed(patch: np.ndarray, rng: Generator) -> np.ndarray:
     margin = int(rng.integers(1, 13))
     inner = patch[margin:-margin, margin:-margin]
-    return cv2.copyMakeBorder(inner, *[margin] * 4, cv2.BORDER_CONSTANT, value=(WHITE, WHITE, WHITE, 0))
+    return cv2.copyMakeBorder(
+        inner, margin, margin, margin, margin, cv2.BORDER_CONSTANT, value=(WHITE, WHITE, WHITE, 0)
+    )
 
 # %% ../../nbs/9_pretraining/18_filmnet.ipynb #cell-7
 def _restained(view: np.ndarray, rng: Generator) -> np.ndarray:
@@ -102,7 +104,7 @@ def build_filmnet(seed: int = 0) -> keras.Model:
     """The untrained network. It gives logits for the `FILM_CLASSES`, and then the `CIRCLE`."""
     keras.utils.set_random_seed(seed)
     view = keras.Input((FILM_SIDE, FILM_SIDE, 4), name="view")
-    x = keras.ops.softsign(view * np.float32([0.25, 0.7, 0.7, 0.25]))
+    x = keras.ops.softsign(view * np.array([0.25, 0.7, 0.7, 0.25], np.float32))
     for sizes in _CONVOLUTIONS:
         x = rectified(keras.layers.Conv2D(*sizes, padding="same", use_bias=False)(x))
     seen = keras.layers.Flatten()(rectified(keras.layers.Conv2D(128, 4, use_bias=False)(x)))
