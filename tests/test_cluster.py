@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from PIL import Image
+from slide_formats import plain_pyramid
 
 from rbc_nb.analysis import cluster
 from rbc_nb.analysis.batch import analyze
@@ -56,6 +57,12 @@ def test_crops_in_arrays_are_sent_too(client):
     crops, _ = simulate_cells(["normal", "sickle", "target"])
     there = analyze(crops, crops=True, scheduler=client.scheduler.address)
     assert there.cells.equals(analyze(crops, crops=True).cells)
+
+
+def test_a_slides_fields_are_sent(client, tmp_path):
+    plain_pyramid(simulate_field(shape=(300, 700), look=Look()).image, path := tmp_path / "slide.tif")
+    there = analyze(path, scheduler=client.scheduler.address)
+    assert there.images.fields[0] == 2 and there.cells.equals(analyze(path).cells)
 
 
 def test_workers_need_not_see_the_files(client, smears, monkeypatch):

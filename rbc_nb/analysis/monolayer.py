@@ -25,7 +25,9 @@ def probe_order(overview: np.ndarray, grid: Grid) -> list[int]:
     levels = brightness(overview, grid.shape).ravel()
     darkness = levels.max() - levels
     darkest = np.quantile(darkness[darkness >= 0.1 * darkness.max()], 0.95)
-    return list(dict.fromkeys(int(np.abs(darkness - share * darkest).argmin()) for share in _OF_DARKEST))
+    quarters = brightness(overview, (2 * grid.shape[0], 2 * grid.shape[1])).reshape(grid.shape[0], 2, -1, 2)
+    uneven = np.ptp(quarters, axis=(1, 3)).ravel()
+    return list(dict.fromkeys(int((np.abs(darkness - share * darkest) + 2 * uneven).argmin()) for share in _OF_DARKEST))
 
 # %% ../../nbs/7_analysis/30_monolayer.ipynb #cell-8
 def darkness_scale(probe: np.ndarray, on_cells: np.ndarray, cover: float) -> tuple[float, float]:

@@ -150,7 +150,7 @@ def sample_table(images: pd.DataFrame, rules: Rules, settings: RunSettings) -> p
     sickle_cells = _named_uncounted(images, SICKLE_UNCOUNTED, f"corrected_{match_class('sickle', names)}")
     parasites = _named_uncounted(images, "parasitised_uncounted", "parasitised_corrected")
     columns, on_parasites = _sample_columns(names, graded, tallies), ParasiteRules(**rules.parasites)
-    files = images.get("picture", images.image).to_numpy(object)
+    files = np.asarray(images.get("picture", range(len(images))))
     for sample, members in images.groupby("sample", sort=False).indices.items():
         used = members[usable[members]]
         known = {
