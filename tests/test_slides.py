@@ -178,7 +178,8 @@ def test_the_monolayer_is_counted_and_its_shares_are_true(counted, film):
     cells, [sample] = counted.cells, counted.samples.to_dict("records")
     assert sample["cells"] == (cells.status == "counted").sum() == CELLS and sample["images"] == 1
     assert set(film.zone_at(cells.x, cells.y)) == {"monolayer"} and "border" not in set(cells.status)
-    assert np.ptp(cells.y) > 0.5 * counted.images.height[0] and cells.cell.tolist() == [*range(1, len(cells) + 1)]
+    assert set(np.digitize(cells.y / counted.images.height[0], [0.35, 0.65])) == {0, 1, 2}
+    assert cells.cell.tolist() == [*range(1, len(cells) + 1)]
     for name, percent in film.truth().percent.items():
         assert sample[f"pct_{name}"] == pytest.approx(percent, abs=4)
     assert sample["grade_sickle"] == "3+" and sample["diameter_um"] == pytest.approx(7.3, abs=0.4)

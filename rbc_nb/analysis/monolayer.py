@@ -43,15 +43,21 @@ def estimated_cover(overview: np.ndarray, shape: tuple[int, int], scale: tuple[f
     return (glass - brightness(overview, shape)) / (glass - covered)
 
 # %% ../../nbs/7_analysis/30_monolayer.ipynb #cell-11
-_GOLDEN = (5**0.5 - 1) / 2
+_GOLDEN, _HALVINGS = (5**0.5 - 1) / 2, 8
+
+
+def _strung(places: np.ndarray, halvings: int) -> np.ndarray:
+    if len(places) < 2 or not halvings:
+        return places
+    across = places[places[:, np.ptp(places, axis=0).argmax()].argsort(kind="stable")]
+    return np.concatenate([_strung(half, halvings - 1) for half in np.array_split(across, 2)])
 
 
 def spread_order(chosen: np.ndarray) -> list[int]:
     """The flat indices of the `chosen` places of a grid, in an order whose every beginning is spread over them."""
-    rows, columns = np.nonzero(chosen)
-    along = sum((rows >> bit & 1) << 2 * bit + 1 | (columns >> bit & 1) << 2 * bit for bit in range(16))
+    rows, columns = _strung(np.argwhere(chosen), _HALVINGS).T
     steps = ((0.5 + _GOLDEN * np.arange(len(rows))) % 1).argsort().argsort()
-    return np.flatnonzero(chosen)[np.argsort(along)[steps]].tolist()
+    return (rows * chosen.shape[1] + columns)[steps].tolist()
 
 # %% ../../nbs/7_analysis/30_monolayer.ipynb #cell-14
 _COVERS = ((0.2, 0.55), (0.1, 0.7), (0.02, np.inf))
