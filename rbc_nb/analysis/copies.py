@@ -15,7 +15,7 @@ import scipy
 from ..data.images import as_stored
 
 # %% ../../nbs/7_analysis/40_copies.ipynb #cell-5
-_BLOCKS, _LARGE = 8, 100_000  # along a side; bytes of JPEG, beyond which a rough decoding will do
+_BLOCKS, _LARGE = 8, 40_000  # along a side; bytes of JPEG, beyond which a rough decoding will do
 
 
 def _grey(jpeg: bytes, *, rough: bool = False) -> np.ndarray:

@@ -52,17 +52,21 @@ def from_text(field: str) -> str:
     return field[1:] if field.startswith("'") and field.startswith(_FORMULA, 1) else field
 
 # %% ../../nbs/0_data/06_files.ipynb #cell-11
-def _csv_column(column: pd.Series, compact: bool) -> list[str]:
+def _csv_column(column: pd.Series, compact: bool) -> tuple[str, list]:
+    """The format of a column's fields, and their values. Formatting a row at once is quicker than field by field."""
     kind = column.dtype.kind if isinstance(column.dtype, np.dtype) else "O"
     if compact and kind == "b":
-        return np.where(column.to_numpy(), "true", "false").tolist()
+        return "%s", np.where(column.to_numpy(), "true", "false").tolist()
     if kind in "biu":
-        return list(map(str, column.tolist()))
+        return "%s", column.tolist()
     if compact and kind == "f":
-        return [f"{value:.9g}" if value == value else "" for value in column.to_numpy(float).round(5).tolist()]
+        numbers = column.to_numpy(float).round(5)
+        if not np.isnan(numbers).any():
+            return "%.9g", numbers.tolist()
+        return "%s", [f"{value:.9g}" if value == value else "" for value in numbers.tolist()]
     values = column.to_numpy(None if kind == "f" else object)
     texts = {text: csv_text(text) for text in {value for value in values if isinstance(value, str)}}
-    return [
+    return "%s", [
         texts[value] if isinstance(value, str) else "" if missing else csv_text(value)
         for value, missing in zip(values, pd.isna(values).tolist(), strict=True)
     ]
@@ -71,7 +75,8 @@ def _csv_column(column: pd.Series, compact: bool) -> list[str]:
 def csv_lines(table: pd.DataFrame, *, compact: bool = False) -> list[str]:
     """A table's rows as lines of CSV."""
     columns = [_csv_column(column, compact) for _, column in table.items()]
-    return [(",".join(row) or '""') + "\n" for row in zip(*columns, strict=True)]
+    line = ",".join(form for form, _ in columns)
+    return [(line % row or '""') + "\n" for row in zip(*(values for _, values in columns), strict=True)]
 
 
 def csv_file(table: pd.DataFrame, *, compact: bool = False) -> Iterator[str]:

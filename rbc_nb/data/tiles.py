@@ -127,4 +127,5 @@ def central_point(mask: np.ndarray) -> tuple[int, int]:
 
 def box_centres(boxes: pd.DataFrame) -> np.ndarray:
     """The x and y of the middle of each box."""
-    return (boxes[["x_min", "y_min"]].to_numpy(float) + boxes[["x_max", "y_max"]].to_numpy(float)) / 2
+    left, top, right, bottom = (boxes[name].to_numpy(float) for name in BOX)
+    return np.column_stack([left + right, top + bottom]) / 2

@@ -35,7 +35,7 @@ from ..models.store import Model, load_model
 # %% ../../nbs/3_inference/16_film.ipynb #cell-5
 SPOT_CLASSES = (*OTHER_CELLS, "nothing")
 _PARASITE, _PLATELET = INCLUSIONS.index("parasite"), OTHER_CELLS.index("platelet")
-_BATCH, _WORTH_A_LOOK = 64, 0.1
+_BATCH, _WORTH_A_LOOK = 16, 0.1
 
 
 class _Answers(NamedTuple):
@@ -162,7 +162,7 @@ def _unread(count: int, cause: str = "") -> Film:
 
 def _is_grey(balanced: np.ndarray) -> bool:
     red, green, blue = DENSITY[balanced].T
-    return bool(np.quantile(np.append(np.hypot(red - green, blue - green), 0), 0.75) < _LEAST_COLOUR)
+    return bool(4 * np.count_nonzero(np.hypot(red - green, blue - green) >= _LEAST_COLOUR) <= len(balanced))
 
 
 def _platelets(

@@ -30,7 +30,7 @@ _LEAST_JUMP, _STRAIGHT, _SAMPLES = 9, 0.85, 32  # grey levels; the share of a si
 
 def _longest_run(lines: np.ndarray, is_paper: np.ndarray) -> slice:
     """The longest run of some lines that hold at least half as much other than paper as the fullest."""
-    filled = np.sum(~is_paper[to_grey(lines[:, :: 1 + lines.shape[1] // _SAMPLES])], axis=1)
+    filled = np.sum(~is_paper[lines[:, :: 1 + lines.shape[1] // _SAMPLES]], axis=1)
     ends = np.flatnonzero(np.diff(filled > filled.max() / 2, prepend=False, append=False)).reshape(-1, 2)
     return slice(*max(ends.tolist(), key=lambda run: run[1] - run[0], default=(0, 0)))
 
@@ -40,7 +40,7 @@ def _after_step(lines: np.ndarray, near: int) -> int:
     if near <= _SEAM:  # some cameras leave a dead line or two
         return 0
     first = max(near - _SEAM, 0)
-    levels = to_grey(lines[first : near + _RIPPLE + _SEAM]).astype(np.int16)
+    levels = lines[first : near + _RIPPLE + _SEAM].astype(np.int16)
     at = int(np.abs(np.diff(levels[:-_SEAM], axis=0)).mean(axis=1).argmax())
     jumps = np.abs(levels[max(at - 1, 0)] - levels[at + _SEAM])
     return first + at + 1 + _SEAM if np.mean(jumps >= _LEAST_JUMP) >= _STRAIGHT else 0
@@ -55,6 +55,7 @@ def _without_paper(image: np.ndarray) -> Window:
     rows, columns = whole = np.s_[0 : image.shape[0], 0 : image.shape[1]]
     if not (is_paper := paper_levels(image)).any():
         return whole
+    image = to_grey(image)  # at once, which is quicker than a line at a time
     for _ in range(2):
         rows = _longest_run(image[:, columns], is_paper)
         if rows.stop - rows.start < _SMALLEST_SIDE:

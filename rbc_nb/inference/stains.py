@@ -5,7 +5,7 @@ __all__ = ['WHITE', 'DENSITY', 'FILM_CELL', 'SMALL_CELL', 'FILM_SIDE', 'haemoglo
            'cut_patch', 'film_view', 'lift_speck', 'overlay', 'is_cut_out', 'crop_patch', 'own_haemoglobin']
 
 # %% ../../nbs/3_inference/14_stains.ipynb #cell-2
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import cv2
@@ -28,11 +28,17 @@ def haemoglobin_of(pixels: np.ndarray) -> np.ndarray:
     return DENSITY[ordered[:, 2 * ordered.shape[1] // 5]].clip(_FAINTEST)
 
 
-def stain_channels(pixels: np.ndarray, haemoglobin: np.ndarray) -> np.ndarray:
-    """The darkness and the two tints of a white-balanced picture whose red cells have this density."""
+@lru_cache(1, typed=True)  # the patches of a picture share it
+def _unmixing(*densities: float) -> np.ndarray:
+    haemoglobin = np.array(densities)
     darkness = haemoglobin / (haemoglobin @ haemoglobin)
     tints = _TINTS @ (np.eye(3) - np.outer(haemoglobin, darkness)) * np.sqrt(darkness @ darkness)
-    return cv2.transform(cv2.LUT(pixels, DENSITY), np.vstack([darkness, tints]))
+    return np.vstack([darkness, tints])
+
+
+def stain_channels(pixels: np.ndarray, haemoglobin: np.ndarray) -> np.ndarray:
+    """The darkness and the two tints of a white-balanced picture whose red cells have this density."""
+    return cv2.transform(cv2.LUT(pixels, DENSITY), _unmixing(*haemoglobin))
 
 # %% ../../nbs/3_inference/14_stains.ipynb #cell-8
 FILM_CELL, SMALL_CELL = 32, 16  # a normal cell's width in a patch, and in the small copy
@@ -86,8 +92,8 @@ FILM_SIDE = 64
 
 
 def _square(picture: np.ndarray, centre: np.ndarray, zoom: float, side: int, **how: Any) -> np.ndarray:
-    move = np.column_stack([np.eye(2) * zoom, (side - 1) / 2 - (centre - 0.5) * zoom])
-    return cv2.warpAffine(picture, move, (side, side), **how)
+    right, down = ((side - 1) / 2 - (place - 0.5) * zoom for place in centre)
+    return cv2.warpAffine(picture, np.array([[zoom, 0, right], [0, zoom, down]], float), (side, side), **how)
 
 
 @cache
@@ -97,18 +103,20 @@ def _disc(radius: float, side: int) -> np.ndarray:
 
 def _balanced_patch(image: np.ndarray, centre: np.ndarray, zoom: float, glass: np.ndarray, side: int) -> np.ndarray:
     colours = _square(image, centre, zoom, side, borderValue=glass.tolist())
-    return cv2.transform(colours, np.eye(4, 3) * (WHITE / glass.clip(1)))
+    patch = cv2.cvtColor(cv2.transform(colours, np.diag(WHITE / np.maximum(glass, 1))), cv2.COLOR_RGB2RGBA)
+    patch[..., 3] = 0
+    return patch
 
 
 def cut_patch(stains: Stains, centre: np.ndarray, cell: int = 0, side: int = FILM_SIDE) -> np.ndarray:
     """The patch around an (x, y) of the original picture, `(side, side, 4)` bytes, which marks the numbered `cell`."""
     labels, zoom = stains.outlines.labels, FILM_CELL / stains.outlines.diameter
     place = centre / labels.shape[::-1]
-    x, y = (place.clip(0, 0.9999) * stains.glass.shape[1::-1]).astype(int)
+    x, y = (int(min(max(share, 0), 0.9999) * n) for share, n in zip(place, stains.glass.shape[1::-1], strict=True))
     size = stains.image.shape[1::-1]
     patch = _balanced_patch(stains.image, place * size, zoom * labels.shape[1] / size[0], stains.glass[y, x], side)
     if cell:
-        patch[..., 3] = 255 * (_square(labels, centre, zoom, side, flags=cv2.INTER_NEAREST) == cell)
+        patch[..., 3] = np.uint8(255) * (_square(labels, centre, zoom, side, flags=cv2.INTER_NEAREST) == cell)
     return patch
 
 

@@ -62,7 +62,7 @@ def _quantiles(stack: np.ndarray, share: float) -> np.ndarray:
 
 def view_densities(views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The optical density of grey views above that of their glass, and that of each one's cell, `(n, 1, 1)`."""
-    density = _DENSITY[views]
+    density = cv2.LUT(views.reshape(-1, views.shape[2]), _DENSITY).reshape(views.shape)
     density -= _quantiles(density[:, ::3, ::3], 0.15)
     middle = slice(SIDE // 4, -SIDE // 4, 2)
     return density, np.maximum(_quantiles(density[:, middle, middle], 0.9), _FAINTEST)

@@ -8,6 +8,7 @@ __all__ = ['NOT_COUNTED', 'UNCOUNTED', 'polygon', 'polygons', 'Sketch', 'sketch'
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import cycle
 from typing import NamedTuple
 
@@ -142,6 +143,8 @@ def slide_map(
 # %% ../../nbs/4_results/00_drawing.ipynb #cell-17
 _TILE_CELLS, _TILE_PIXELS, _BLANK = 1.9, 96, (238, 240, 243)
 
+_decoded = lru_cache(1)(imagecodecs.jpeg8_decode)  # one picture is often cut several times in a row
+
 
 def cut_cells(
     drawing: Sketch,
@@ -165,7 +168,7 @@ def cut_cells(
     across, pixels
         How many normal cells wide each is, and how many pixels at most.
     """
-    image = imagecodecs.jpeg8_decode(drawing.jpeg)
+    image = _decoded(drawing.jpeg)
     zoom = image.shape[1] / width
     side = max(8, round(across * diameter * zoom))
     for cell in cells:

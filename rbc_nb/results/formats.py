@@ -6,6 +6,7 @@ __all__ = ['boundary', 'stored_points', 'Shape', 'geojson', 'roi_set', 'coco_ann
 # %% ../../nbs/4_results/26_formats.ipynb #cell-2
 import io
 import json
+import math
 import zipfile
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,22 +14,23 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import roifile
-from scipy.ndimage import binary_fill_holes
 
 from ..data.tiles import BOX
 from ..imaging.features import FEATURES
+from ..imaging.regions import contours_of
 from .drawing import Mark
 
 # %% ../../nbs/4_results/26_formats.ipynb #cell-5
 def boundary(mask: np.ndarray, corner: tuple[int, int] = (0, 0)) -> np.ndarray:
     """The (x, y) corners of the outline of a boolean mask whose top left lies at `corner`."""
-    _, pieces = cv2.connectedComponents(binary_fill_holes(mask).view(np.uint8), connectivity=4)
+    filled = cv2.drawContours(np.zeros(mask.shape, np.uint8), contours_of(mask), -1, (1,), cv2.FILLED)
+    _, pieces = cv2.connectedComponents(filled, connectivity=4)
     largest = pieces == 1 + np.bincount(pieces.ravel())[1:].argmax()
     [rim], _ = cv2.findContours(
         largest.repeat(2, 0).repeat(2, 1).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE
     )
     points = (rim[:, 0] + 1) // 2
-    return points[(points != np.roll(points, 1, axis=0)).any(axis=1)] + corner
+    return points[(points != points[np.arange(len(points)) - 1]).any(axis=1)] + corner
 
 # %% ../../nbs/4_results/26_formats.ipynb #cell-8
 def stored_points(points: np.ndarray, width: int, height: int, orientation: int) -> np.ndarray:
@@ -68,7 +70,9 @@ def geojson(shapes: Iterable[Shape]) -> bytes:
                 "name": " ".join([str(shape.row["cell"]), *shape.aside]),
                 "classification": {"name": shape.mark.name, "color": list(bytes.fromhex(shape.mark.colour[1:]))},
                 "measurements": {
-                    name: shape.row[name] for name in ("cell", *_MEASURED) if np.isfinite(shape.row.get(name, np.nan))
+                    name: shape.row[name]
+                    for name in ("cell", *_MEASURED)
+                    if math.isfinite(shape.row.get(name, math.nan))
                 },
             },
         }

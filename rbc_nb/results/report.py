@@ -102,10 +102,6 @@ class Report:
         """The picture or the field with this name, and its outlines."""
         return Sketch(self.by_field.recall(image, "jpeg"), json.loads(self.by_field.recall(image, "outlines")))
 
-    def close_ups(self, image: str) -> dict[str, str]:
-        """The close-ups of the picture with this name."""
-        return json.loads(self.by_field.recall(image, "close_ups") or "{}")
-
 # %% ../../nbs/4_results/13_report.ipynb #cell-9
 def shown_picture(report: Report, picture: Row, from_fewer: Sequence[str] = ()) -> ShownPicture:
     """What a page needs of a `report`'s `picture`, in a sample that counts some classes `from_fewer` pictures."""
@@ -166,8 +162,7 @@ def sample_pages(report: Report) -> Iterator[SamplePage]:
             sources=[analysed_by, *(row["checksum"] for row in viewable[name])],
             areas=_area_bars(report, viewable[name]),
             maps=[_map(report, row) for row in slides[name]],
-            sketch_of=report.sketch,
-            close_ups_of=report.close_ups,
+            recall=report.by_field.recall,
         )
 
 # %% ../../nbs/4_results/13_report.ipynb #cell-13

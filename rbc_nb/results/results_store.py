@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .. import __version__
 from ..classes import NOT_A_CELL, OTHER_CELLS
 from ..data.files import csv_file, csv_lines
 from ..data.inputs import Picture, Source, checksum, gather, open_pixels, picture_checksum
@@ -191,8 +192,10 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
         [overview(report)],
     )
     stage_sample_pages(report, folder)
-    for name, pieces in zip(SUMMARIES[:-1], contents, strict=True):
-        folder.stage(name, (piece.encode() for piece in pieces))
+    cells_recipe = f"{__version__} {stored.run['fingerprint']} {stored.sheet.checksum}"  # grading does not change them
+    for name, pieces, recipe in zip(SUMMARIES[:-1], contents, [cells_recipe] * 2 + [""] * 3, strict=True):
+        if not (recipe and folder.keep(name, recipe)):
+            folder.stage(name, (piece.encode() for piece in pieces), recipe)
     for image, listed in listing.items():
         if not (listed.error or stored.run["settings"]["crops"]):
             stage_mask(folder, image, listed.key, partial(stored.found, image, "mask"), stored.erased(image))
