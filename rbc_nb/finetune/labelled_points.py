@@ -80,8 +80,9 @@ _AS_GIVEN = "as given"
 
 
 def _on_own_cell(numbers: np.ndarray) -> np.ndarray:
-    """Which points are the first on some cell. Shrinking them all onto one cell explains nothing."""
-    return (numbers > 0) & ~pd.Index(numbers).duplicated()
+    """Which points of each row are the first on some cell. Shrinking them all onto one cell explains nothing."""
+    own = numbers + (numbers.max() + 1) * np.arange(len(numbers))[:, None]  # rows then share no number
+    return (numbers > 0) & ~pd.Index(own.ravel()).duplicated().reshape(own.shape)
 
 
 def _slips(cells: np.ndarray, points: pd.DataFrame) -> pd.DataFrame:
@@ -95,7 +96,8 @@ def _slips(cells: np.ndarray, points: pd.DataFrame) -> pd.DataFrame:
         "x and y seem to be percentages of the picture's size": (x * width / 100, y * height / 100),
     }
     undone |= {f"They seem to be from a copy {zoom:.2g} times the size": (x / zoom, y / zoom) for zoom in _ZOOMS}
-    return pd.DataFrame({slip: _on_own_cell(_under(cells, *at)) for slip, at in undone.items()}, points.index)
+    hits = _on_own_cell(_under(cells, *zip(*undone.values(), strict=True)))
+    return pd.DataFrame(hits.T, points.index, list(undone))
 
 
 def _cause(points: pd.DataFrame, slips: pd.DataFrame) -> str:
