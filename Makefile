@@ -3,10 +3,12 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 # Experiments for `make study` and `make reproduce`, as in ONLY="three_shapes ablations". Empty means all.
 ONLY ?=
-# For `make bench`: SIZE=quick tries it out, PEERS= leaves out StarDist and Cellpose, TIME="study reproduce" adds those.
+# For `make bench`: SIZE=quick tries it out, PEERS= leaves out StarDist and Cellpose, TIME="study reproduce" adds those,
+# and YARDSTICK=script.py adds any script that takes `analyze FOLDER --out DIR`.
 SIZE ?= full
 PEERS ?= runs/peers
 TIME ?=
+YARDSTICK ?=
 
 export PATH := $(BIN):$(PATH)
 
@@ -28,7 +30,7 @@ models: $(INSTALLED)
 bench: $(INSTALLED) $(PEERS:%=%/.installed)
 	mkdir -p runs
 	"$(BIN)/papermill" nbs/benchmark.ipynb runs/benchmark.ipynb --no-progress-bar --stdout-file - --log-level WARNING \
-		-r size "$(SIZE)" -r peers "$(PEERS:%=%/bin/python)" -r studies "$(TIME)"
+		-r size "$(SIZE)" -r peers "$(PEERS:%=%/bin/python)" -r studies "$(TIME)" -r yardstick "$(YARDSTICK)"
 
 $(PEERS)/.installed:
 	$(PYTHON) -m venv "$(PEERS)"

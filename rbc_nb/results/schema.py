@@ -89,7 +89,7 @@ def unpack(content: bytes) -> np.ndarray:
     return np.frombuffer(content, _described_dtype(content[:end]), offset=end + 1)
 
 # %% ../../nbs/4_results/09_schema.ipynb #cell-13
-_BATCH_ROWS = 4000
+_BATCH_ROWS = 1000
 
 
 def table_batches(tables: Iterable[tuple[Any, np.ndarray]]) -> Iterator[tuple[Sequence[Any], list[int], np.ndarray]]:
