@@ -117,10 +117,12 @@ def moved(table: np.ndarray, right: int, down: int) -> np.ndarray:
 # %% ../../nbs/0_data/01_tiles.ipynb #cell-14
 def central_point(mask: np.ndarray) -> tuple[int, int]:
     """The (x, y) of a mask's centroid or, if that is near its rim or outside it, of its deepest pixel."""
+    moments, reach = cv2.moments(mask), int(0.3 * min(mask.shape) + 0.5)
+    x, y = round(moments["m10"] / moments["m00"]), round(moments["m01"] / moments["m00"])
+    if np.count_nonzero(mask[y - reach : y + reach + 1, x - reach : x + reach + 1]) == (2 * reach + 1) ** 2:
+        return x, y  # it is plainly deep enough
     padded = cv2.copyMakeBorder(mask, 1, 1, 1, 1, cv2.BORDER_CONSTANT)
     depth = cv2.distanceTransform(padded, cv2.DIST_L2, cv2.DIST_MASK_3)[1:-1, 1:-1]
-    moments = cv2.moments(mask)
-    x, y = round(moments["m10"] / moments["m00"]), round(moments["m01"] / moments["m00"])
     _, deepest, _, (deep_x, deep_y) = cv2.minMaxLoc(depth)
     return (x, y) if depth[y, x] >= 0.6 * deepest else (deep_x, deep_y)
 

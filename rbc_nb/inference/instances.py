@@ -98,7 +98,7 @@ def _stained(labels: np.ndarray, maps: Maps, image: np.ndarray) -> np.ndarray:
     if image.ndim == 2 or len(cells) < 3 or not is_glass.any():
         return cells[:0]
     small = cv2.resize(image, labels.shape[::-1])
-    glass = np.median(small[is_glass][:: 1 + is_glass.size // 10_000], axis=0).clip(1)
+    glass = np.median(small.reshape(-1, 3)[np.flatnonzero(is_glass)[:: 1 + is_glass.size // 10_000]], axis=0).clip(1)
     density = np.log(glass / _means(labels, *cv2.split(small)).T[cells].clip(1))
     usual = np.median(density, axis=0).clip(0.01)
     blueness = (density[:, 0] - density[:, 2]) / density.sum(axis=1).clip(usual.sum())

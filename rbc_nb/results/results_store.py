@@ -5,6 +5,7 @@ __all__ = ['SUMMARIES', 'read_run', 'is_behind', 'TabledCells', 'ResultsStore', 
            'find_originals', 'originals']
 
 # %% ../../nbs/4_results/25_results_store.ipynb #cell-2
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -181,6 +182,12 @@ def _lines(columns: Sequence[str], frames: Iterable[pd.DataFrame]) -> Iterator[s
         yield "".join(csv_lines(frame, compact=True))
 
 
+def _cells_recipe(stored: ResultsStore) -> str:
+    """A checksum of all that cells.csv and others.csv are made from. The rules of grading are no part of it."""
+    made_from = __version__, stored.run["fingerprint"], list(stored.listing), stored.sheet.checksum
+    return hashlib.sha256(json.dumps(made_from).encode()).hexdigest()
+
+
 def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
     """Make a `folder`'s files those of some `stored` results, whose findings and names are in its database."""
     report, listing = stored.report(), stored.listing
@@ -192,8 +199,7 @@ def publish(stored: ResultsStore, folder: OutputFolder) -> Report:
         [overview(report)],
     )
     stage_sample_pages(report, folder)
-    cells_recipe = f"{__version__} {stored.run['fingerprint']} {stored.sheet.checksum}"  # grading does not change them
-    for name, pieces, recipe in zip(SUMMARIES[:-1], contents, [cells_recipe] * 2 + [""] * 3, strict=True):
+    for name, pieces, recipe in zip(SUMMARIES[:-1], contents, [_cells_recipe(stored)] * 2 + [""] * 3, strict=True):
         if not (recipe and folder.keep(name, recipe)):
             folder.stage(name, (piece.encode() for piece in pieces), recipe)
     for image, listed in listing.items():
