@@ -106,9 +106,10 @@ def _cause(points: pd.DataFrame, slips: pd.DataFrame) -> str:
     if (points[["x", "y"]] <= 1).all(axis=None):
         return f"x and y seem to be fractions of the picture's size. {advice}"
     hits = slips.loc[points.index].mean()
-    best = hits.index[hits == hits.max()]
+    best = hits.index[hits > 0.95 * hits.max()]  # of zooms that fit about as well, the middle one is the likeliest
+    named = best[~best.str.contains("copy")]
     if len(points) >= 8 and hits.max() > max(0.8, hits[_AS_GIVEN] + 0.15):
-        return f"{best[len(best) // 2]}. {advice}"
+        return f"{hits[named].idxmax() if len(named) else best[len(best) // 2]}. {advice}"
     return f"{advice} Only red cells can be labelled."
 
 # %% ../../nbs/6_finetune/02_labelled_points.ipynb #cell-14
