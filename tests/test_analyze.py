@@ -28,7 +28,7 @@ from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.features import FEATURES
-from rbc_nb.results import sample_page
+from rbc_nb.results import results_store, sample_page
 from rbc_nb.results.masks import encode_mask
 from rbc_nb.results.shares import interval
 
@@ -317,6 +317,18 @@ def test_a_rerun_does_only_what_changed(smears, out, examined, monkeypatch):
     assert rerun(pixel_size=0.3, model=shutil.copytree(SHIPPED / "cellnet", out.with_name("moved"))) == ["loose.png"]
     monkeypatch.setattr(provenance, "version", lambda package: "99")
     assert len(rerun(pixel_size=0.3)) == 3
+
+
+def test_new_thresholds_leave_the_cells_alone_but_a_new_order_does_not(out, tmp_path, monkeypatch):
+    pictures = {f"p/{seed}": field(seed).image for seed in (0, 1)}
+    analyze(pictures, out, quiet=True)
+    (sheet := tmp_path / "thresholds.csv").write_text("class,1+,2+,3+\nschistocyte,1,2,5\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(results_store, "_cell_frame", None)  # which writing cells.csv would call
+        analyze(pictures, out, thresholds=sheet, quiet=True)
+    assert results(out) == results(analyze(pictures, thresholds=sheet, quiet=True).folder)
+    analyze(dict(reversed(pictures.items())), out, quiet=True)
+    assert read(out / "cells.csv").image.unique().tolist() == read(out / "images.csv").image.tolist() == ["p/1", "p/0"]
 
 
 @pytest.mark.parametrize("inside", ["results", "p2", "."])

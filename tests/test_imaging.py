@@ -16,7 +16,7 @@ from skimage import morphology
 from rbc_nb.classes import MORPHOLOGIES
 from rbc_nb.data.microscope import Look
 from rbc_nb.data.simulate import simulate_cells, simulate_field
-from rbc_nb.data.tiles import BOX
+from rbc_nb.data.tiles import BOX, central_point
 from rbc_nb.errors import InputError
 from rbc_nb.imaging.detection import boxes_of, match_boxes
 from rbc_nb.imaging.morphology import closing, dilation, erosion, opening
@@ -186,3 +186,12 @@ for size in range(1, 3000, 500):
 """
     runs = [subprocess.check_output([sys.executable, "-c", script, threads]) for threads in "12"]
     assert len(set(b" ".join(runs).split())) == 1
+
+
+@settings(derandomize=True, deadline=None)
+@given(arrays(bool, (5, 5)).filter(np.any), st.integers(1, 6), st.integers(1, 6))
+def test_a_central_point_lies_deep_in_any_mask(blocks, down, across):
+    mask = blocks.repeat(down, 0).repeat(across, 1).view(np.uint8)
+    x, y = central_point(mask)
+    depth = cv2.distanceTransform(np.pad(mask, 1), cv2.DIST_L2, 3)
+    assert depth[y + 1, x + 1] >= 0.6 * depth.max()

@@ -43,7 +43,7 @@ def encode_mask(labels: Labels) -> bytes:
         chunk = labels[top : top + _MASK_TILE, left : left + wide].astype(dtype)
         if "tile" in layout:
             chunk = np.pad(chunk, [(0, _MASK_TILE - side) for side in chunk.shape])
-        return bytes(imagecodecs.zlibng_encode(chunk, 2))  # several times as fast as tifffile's own choice
+        return bytes(imagecodecs.zlibng_encode(chunk.tobytes(), 2))  # several times as fast as tifffile's own choice
 
     file, chunks = io.BytesIO(), starmap(packed, product(range(0, height, _MASK_TILE), range(0, width, wide)))
     layout |= {"shape": labels.shape, "dtype": dtype, "compression": "zlib"}

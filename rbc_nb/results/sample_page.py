@@ -94,8 +94,8 @@ def _cut_film(picture: ShownPicture, cells: Sequence[int], recall: Recall) -> It
     """Whether each of some `cells` of the film was corrected, and its URL."""
     jpeg, urls = recall(picture.name, "jpeg"), json.loads(recall(picture.name, "close_ups") or "{}")
     for cell in (picture.film[index] for index in cells):
-        sizes = {"across": TILE_WIDTHS[cell.kind], "pixels": CLOSE_UP_PIXELS}
-        tiles = cut_cells(Sketch(jpeg, [cell.outline]), [0], picture.width, picture.diameter, **sizes)
+        drawing, across = Sketch(jpeg, [cell.outline]), TILE_WIDTHS[cell.kind]
+        tiles = cut_cells(drawing, [0], picture.width, picture.diameter, across=across, pixels=CLOSE_UP_PIXELS)
         yield cell.corrected, urls.get(cell.point) or data_url(next(tiles))
 
 
