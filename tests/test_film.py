@@ -101,8 +101,8 @@ def test_the_parasitaemia_is_a_share_of_the_whole_cells_that_were_assessed():
 def test_none_found_allows_for_the_models_misses():
     row = sample(picture(1000))
     assert row.detection_limit == pytest.approx(0.3 / 0.75, rel=0.01) and "0.4% could have been missed" in row.note
-    row = sample(picture(1000), rules=Rules({}, {}, parasites={"misses": 70}))
-    assert row.parasites == "" and "misses 70% of them" in row.note
+    row = sample(picture(1000), rules=Rules({}, {}, parasites={"misses": 85}))
+    assert row.parasites == "" and "misses 85% of them" in row.note
 
 
 def true_others(field):

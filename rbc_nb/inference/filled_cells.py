@@ -7,15 +7,19 @@ __all__ = ['with_regions', 'with_filled_cells']
 from collections.abc import Iterable
 from itertools import compress
 
+import cv2
 import numpy as np
 import pandas as pd
 
 from ..classes import INCLUSIONS
 from ..data.images import Scan
-from ..data.tiles import central_point
-from ..imaging.regions import Region, Regions, region_of
-from .film import COARSEST, read_inclusions
-from .stains import crop_patch, film_view, own_haemoglobin
+from ..data.tiles import central_point, is_scan
+from ..imaging.morphology import opening
+from ..imaging.regions import Region, Regions, contours_of, region_inside, region_of
+from .film import COARSEST, looks_nucleated, read_inclusions
+from .instances import enlarged
+from .screen import screen
+from .stains import SMALL_CELL, WHITE, Stains, crop_patch, film_view, own_haemoglobin, stains_of
 from .tracing import Traced
 from ..models.store import Model, load_model
 
@@ -36,7 +40,33 @@ def with_regions(traced: Traced, more: Iterable[Region]) -> Traced:
     return Traced(regions, traced.diameter, pd.concat([traced.cells, added], ignore_index=True))
 
 # %% ../../nbs/3_inference/17_filled_cells.ipynb #cell-7
-_LIKELY = 0.4
+_LEAST_AREA, _MOST_AREA = 0.4 * SMALL_CELL**2, 2.4 * SMALL_CELL**2
+
+
+def _blot(stains: Stains, x: int, y: int) -> Region | None:
+    left, top = max(x - 3 * SMALL_CELL // 2, 0), max(y - 3 * SMALL_CELL // 2, 0)
+    window = np.s_[top : y + 3 * SMALL_CELL // 2, left : x + 3 * SMALL_CELL // 2]
+    dark = (stains.balanced[window][..., 1] < WHITE * np.exp(-0.6 * stains.haemoglobin[1])) & (
+        stains.labels[window] == 0
+    )
+    for contour in contours_of(opening(dark, radius=2)):
+        if cv2.pointPolygonTest(contour, (x - left, y - top), False) > 0:
+            is_whole = contour.min() > 0 and (contour.max(axis=(0, 1)) + 1 < dark.shape[::-1]).all()
+            if is_whole and _LEAST_AREA < cv2.contourArea(contour) < _MOST_AREA:
+                return region_inside(contour, left, top)
+    return None
+
+
+def _passed_over(image: np.ndarray, traced: Traced) -> list[Region]:
+    """The stained blots of a photo that have no outline."""
+    stains = stains_of(image, traced.painted())
+    zoom = np.divide(image.shape[:2], stains.labels.shape)[::-1]
+    spots = (screen(stains, fine=False).nuclei / zoom).astype(int).tolist()
+    blots = (_blot(stains, x, y) for x, y in spots if not stains.labels[y, x])
+    return [enlarged(blot, zoom) for blot in blots if blot]
+
+# %% ../../nbs/3_inference/17_filled_cells.ipynb #cell-10
+_LIKELY, _UNLIKELY = 0.7, 0.2
 
 
 def _patch(image: np.ndarray | Scan, cell: Region, diameter: float) -> np.ndarray:
@@ -45,11 +75,16 @@ def _patch(image: np.ndarray | Scan, cell: Region, diameter: float) -> np.ndarra
 
 
 def with_filled_cells(image: np.ndarray | Scan, traced: Traced, model: Model | None = None) -> Traced:
-    """Traced cells, and those of the `stained` ones that hold a parasite."""
-    if not traced.stained or traced.diameter < COARSEST:
+    """Traced cells, and whatever else is a red cell that its parasite fills. In a scan, only `stained` is looked at."""
+    if traced.diameter < COARSEST or len(image.shape) < 3:
+        return traced
+    blots = [*traced.stained, *([] if is_scan(image.shape) else _passed_over(image[:, :], traced))]
+    if not blots:
         return traced
     usual = traced.regions.cells[:: len(traced.cells) // 5 + 1]
     haemoglobin = np.median([own_haemoglobin(_patch(image, cell, traced.diameter)) for cell in usual], axis=0)
-    views = [film_view(_patch(image, cell, traced.diameter), haemoglobin) for cell in traced.stained]
-    filled = read_inclusions(views, model or load_model("filmnet"))[:, INCLUSIONS.index("parasite")] > _LIKELY
-    return with_regions(traced, compress(traced.stained, filled)) if filled.any() else traced
+    views = [film_view(_patch(image, cell, traced.diameter), haemoglobin) for cell in blots]
+    model = model or load_model("filmnet")
+    filled = read_inclusions(views, model)[:, INCLUSIONS.index("parasite")] > _LIKELY
+    filled[filled] = looks_nucleated(list(compress(views, filled)), model) < _UNLIKELY
+    return with_regions(traced, compress(blots, filled)) if filled.any() else traced

@@ -104,7 +104,9 @@ def build_filmnet(seed: int = 0) -> keras.Model:
     """The untrained network. It gives logits for the `FILM_CLASSES`, and then the `CIRCLE`."""
     keras.utils.set_random_seed(seed)
     view = keras.Input((FILM_SIDE, FILM_SIDE, 4), name="view")
-    x = keras.ops.softsign(view * np.array([0.25, 0.7, 0.7, 0.25], np.float32))
+    x = keras.ops.softsign(
+        view * np.tile(np.array([0.25, 0.7, 0.7, 0.25], np.float32), (FILM_SIDE, 1))
+    )  # tiled for speed
     for sizes in _CONVOLUTIONS:
         x = rectified(keras.layers.Conv2D(*sizes, padding="same", use_bias=False)(x))
     seen = keras.layers.Flatten()(rectified(keras.layers.Conv2D(128, 4, use_bias=False)(x)))
@@ -128,11 +130,15 @@ def train_filmnet(examples: Cells, steps: int, rate: float = 5e-3) -> list[np.nd
     return network.get_weights()
 
 # %% ../../nbs/9_pretraining/18_filmnet.ipynb #cell-16
+_ODDS_OF_OTHER = 0.25  # against `none`
+
+
 def with_probabilities(weights: list[np.ndarray], odds: float) -> keras.Model:
     """A trained network that gives the probabilities of the inclusions and of a spot's classes, and the circle."""
     network = build_filmnet()
     network.set_weights(weights)
-    logits, split = network.outputs[0], len(INCLUSIONS)
-    leanings = np.log([odds if name == "parasite" else 1 for name in INCLUSIONS], dtype=np.float32)
-    outputs = [keras.ops.softmax(logits[:, :split] + leanings), keras.ops.softmax(logits[:, split:_CLASSES])]
-    return keras.Model(network.input, [*outputs, logits[:, _CLASSES:]])
+    ops, logits, split = keras.ops, network.outputs[0], len(INCLUSIONS)
+    parasite = ops.softmax(logits[:, :split] + np.log([1, odds, 1], dtype=np.float32))[:, 1:2]
+    other = ops.sigmoid(logits[:, 2:3] - logits[:, :1] + float(np.log(_ODDS_OF_OTHER)))
+    inclusions = ops.concatenate([(1 - parasite) * (1 - other), parasite, (1 - parasite) * other], axis=1)
+    return keras.Model(network.input, [inclusions, ops.softmax(logits[:, split:_CLASSES]), logits[:, _CLASSES:]])

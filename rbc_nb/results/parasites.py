@@ -11,7 +11,7 @@ import numpy as np
 
 from ..data.inputs import count_of
 from .film_corrections import PARASITE
-from .grading import by_chance, card_rates, finding, misses_most
+from .grading import by_chance, card_rates, finding
 
 # %% ../../nbs/4_results/42_parasites.ipynb #cell-5
 class ParasiteRules(NamedTuple):
@@ -22,6 +22,7 @@ class ParasiteRules(NamedTuple):
     any_labs_false_calls: float = 0.3
     confident: float = 0.9  # the confidence from which a call is confident
     least_confident: int = 3  # places
+    most_misses: float = 80  # for "none found", whose detection limit allows for them
     least_cells: int = 100  # for "none found"
 
     def doubtful(self, places: int, confident: int, cells: int, dirt: float) -> bool:
@@ -34,7 +35,7 @@ class ParasiteRules(NamedTuple):
 
     def detection_limit(self, cells: int) -> float:
         """The parasitaemia in per cent that leaves no call among so many `cells` in one smear of twenty."""
-        if not cells or misses_most(self.misses):
+        if not cells or self.misses > self.most_misses:
             return np.nan
         return min(100, 100 * (1 - 0.05 ** (1 / cells)) / (1 - self.misses / 100))
 
@@ -52,7 +53,7 @@ def parasite_finding(row: Mapping[str, Any], rules: ParasiteRules) -> str:
         named=row["parasitised_corrected"] + row["parasitised_uncounted"],
         called=row["parasitised"] + row["parasitised_border"],
         in_doubt=rules.doubtful(row["parasitised_places"], row["parasitised_confident"], cells, row["dirt"]),
-        could_miss=cells < rules.least_cells or misses_most(rules.misses),
+        could_miss=cells < rules.least_cells or rules.misses > rules.most_misses,
     )
 
 # %% ../../nbs/4_results/42_parasites.ipynb #cell-14
@@ -69,7 +70,7 @@ def parasite_note(row: Mapping[str, Any], rules: ParasiteRules) -> str:
     causes = "dirt on the slide or false calls" if row["dirt"] >= max(0.5, hits / 10) else "false calls"
     missed = f"a parasitaemia of {row['detection_limit']:.2g}% could have been missed"
     too_few = f"that needs {rules.least_cells:,} cells, so {rules.least_cells - cells:,} more"
-    why_not = f"the model misses {rules.misses:.0f}% of them" if misses_most(rules.misses) else too_few
+    why_not = f"the model misses {rules.misses:.0f}% of them" if rules.misses > rules.most_misses else too_few
     remarks = [
         (seen, f"Parasites present: a person named {seen:,} among the cells that are not counted."),
         (found == "present" and hits, f"{'Among the counted' if seen else 'Parasites present'}: {called}."),
