@@ -34,6 +34,7 @@ from rbc_nb.results.review_session import ReviewSession
 from rbc_nb.results.sample_page import page_name
 from rbc_nb.results.samples import sample_table
 from rbc_nb.results.schema import MEASURED, OTHERS, RunSettings, join_columns, names_dtype, typed_table
+from rbc_nb.results.summary import causes_in
 from rbc_nb.results.tables import image_table
 
 RULES = Rules({}, {}, parasites=ParasiteRules(false_calls=0.05, misses=25)._asdict())
@@ -234,6 +235,29 @@ def test_a_grey_or_coarse_photo_keeps_its_shapes(fields):
     assert result.cells.inclusion.isna().all() and set(rows.parasites) == {""} and (rows.cells > 30).all()
     assert rows.white_cells.isna().to_dict() == {"grey": True, "coarse": False} and rows.platelets_found.isna().all()
     assert ": grey." in rows.note["grey"] and "too coarse" in rows.note["coarse"]
+
+
+def test_cells_cut_out_on_black_are_counted_whole_and_get_no_shapes(tmp_path):
+    field = smear(0, parasites=0.5, diameter=70)
+    truth = field.cells.query("status == 'counted'")
+    masks = [field.whole_mask(cell) for cell in truth.cell]
+    crops = [(field.image * mask[..., None])[ndimage.find_objects(mask.view(np.uint8))[0]] for mask in masks]
+    result = analyze({f"p/{place:02}": crop for place, crop in enumerate(crops)}, tmp_path, crops=True, quiet=True)
+    [row] = result.samples.itertuples()
+    assert np.allclose(result.cells.area, [mask.sum() for mask in masks], rtol=0.05)
+    assert row.cells_assessed == len(crops) and row.parasitised == (result.cells.inclusion == "parasite").sum() > 0
+    assert set(result.images.defects) == {"cut out on black"} and "sickle cells" not in row.note
+    assert set(MORPHOLOGIES) <= set(causes_in(row.not_assessed))
+    with patch("rbc_nb.results.grading.LEAST_CELLS", 5), patch("rbc_nb.analysis.result.LEAST_CELLS", 5):
+        assert "Graded 0 of 1 sample." in str(analyze(crops, tmp_path / "enough", crops=True, quiet=True))
+
+
+def test_a_turned_crop_with_black_corners_is_no_cut_out(tmp_path):
+    crops, masks = simulate_cells(["normal"] * 4, size=96, look=Look())
+    turned = [ndimage.rotate(crop, 45, reshape=False, order=1) for crop in crops]
+    result = analyze(turned, tmp_path, crops=True, quiet=True)
+    assert np.allclose(result.cells.area, [mask.sum() for mask in masks], rtol=0.2)
+    assert "parasite" not in set(result.cells.inclusion) and result.images.cut_out.isna().all()
 
 
 def test_each_crop_gets_an_inclusion_unless_it_is_grey(tmp_path):

@@ -27,6 +27,7 @@ from ..inference.crop_scale import crop_diameter
 from ..inference.filled_cells import with_filled_cells
 from ..inference.film import Film, read_film, read_film_crops
 from ..inference.reading import Reading, join_readings, read_crops, read_field
+from ..inference.stains import cut_out_cell, is_cut_out
 from ..inference.tracing import Outlines, Traced, tiles_for, trace_cells
 from ..inference.whole_fields import is_stray_field
 from ..models.store import load_model
@@ -113,7 +114,9 @@ def _place(cell: Region | None, crop: np.ndarray) -> tuple:
 def examine_crops(crops: Sequence[np.ndarray], settings: RunSettings) -> tuple[list[Region | None], Examined]:
     """Return each crop's centre cell, and its measurements and probabilities."""
     greys = [to_grey(crop) for crop in crops]
-    cells = [outline_crop(grey) for grey in greys]
+    cells = [
+        cut_out_cell(crop) if is_cut_out(crop) else outline_crop(grey) for crop, grey in zip(crops, greys, strict=True)
+    ]
     rows = [(1, *place) for place in map(_place, cells, crops)]
     placed = pd.DataFrame(rows, columns=["cell", "x", "y", *BOX, "status"])
     measured = pd.DataFrame(cell_features(greys, cells), columns=FEATURES)

@@ -23,6 +23,7 @@ from ..data.inputs import Picture, load
 from ..data.tiles import BOX, Window
 from ..imaging.regions import Region
 from ..inference.frames import photo_window
+from ..inference.stains import is_cut_out
 from ..inference.tracing import Outlines
 
 # %% ../../nbs/7_analysis/07_quality.ipynb #cell-5
@@ -45,6 +46,7 @@ class Quality(NamedTuple):
     blocking: float | None = None  # the step between JPEG blocks, likewise
     stretch: float | None = None  # how many times too wide for its height a field is, which is undone
     elongation: float | None = None  # the logarithm of the cells' width over their height that is left
+    cut_out: float | None = None  # 1 for a crop that shows its cell on black
 
 
 def _rounded(verdict: str, measures: Mapping[str, Any]) -> Quality:
@@ -127,15 +129,18 @@ def overall(parts: Sequence[Quality], cells: Sequence[int]) -> Quality:
 # %% ../../nbs/7_analysis/07_quality.ipynb #cell-14
 def judge_crops(crops: Sequence[np.ndarray], cells: Sequence[Region | None], diameter: float) -> list[Quality]:
     """The quality of each crop, given the cell in its middle, if it has one, and a normal cell's `diameter`."""
-    found = [(crop, cell) for crop, cell in zip(crops, cells, strict=True) if cell]
-    if not found:
-        return [Quality("ok")] * len(crops)
+    qualities = [Quality("ok", cut_out=1 if is_cut_out(crop) else None) for crop in crops]
+    on_glass = [place for place, quality in enumerate(qualities) if cells[place] and not quality.cut_out]
+    if not (found := [(crops[place], cell) for place in on_glass if (cell := cells[place])]):
+        return qualities
     columns = profile_measures(np.concatenate([rings(crop, [cell.box]) for crop, cell in found]))
     columns["elongation"] = elongations(hull_moments(cell.contour for _, cell in found))
     columns["resolution"] = np.full(len(found), diameter)
     names = ("resolution", "density", "pallor", "clipped", "halo", "elongation")
-    rows = iter(np.array([columns[name] for name in names], float).round(3).T.tolist())
-    return [Quality("ok", **dict(zip(names, next(rows), strict=True))) if cell else Quality("ok") for cell in cells]
+    rows = np.array([columns[name] for name in names], float).round(3).T.tolist()
+    for place, row in zip(on_glass, rows, strict=True):
+        qualities[place] = Quality("ok", **dict(zip(names, row, strict=True)))
+    return qualities
 
 # %% ../../nbs/7_analysis/07_quality.ipynb #cell-17
 def pass_rates(sets: Mapping[str, Iterable[Picture]], *, blurs: Sequence[float] = ()) -> pd.DataFrame:

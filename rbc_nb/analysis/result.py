@@ -66,7 +66,8 @@ def summary(report: Report) -> str:
     reasons = images.quality[images.quality != "ok"].value_counts()
     left_out = ", ".join(f"{number:,} {reason}" for reason, number in reasons.items())
     counted = f"Counted {count_of(samples.cells.sum(), 'red cell')} in {count_of(samples.images.sum(), 'picture')}."
-    graded = f"Graded {(samples.cells >= LEAST_CELLS).sum():,} of {count_of(len(samples), 'sample')}"
+    has_grade = samples.filter(regex="^grade_").fillna("").ne("").any(axis=1)
+    graded = f"Graded {has_grade.sum():,} of {count_of(len(samples), 'sample')}"
     why = f": a grade needs {LEAST_CELLS:,} counted cells." if samples.cells.min() < LEAST_CELLS else "."
     first = f"{counted} Left out: {left_out}. {graded}{why}" if left_out else f"{counted} {graded}{why}"
     like_crops = (images.cells <= 2) & (images.width * images.height < _CROP_PIXELS).fillna(False)

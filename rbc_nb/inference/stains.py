@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['WHITE', 'DENSITY', 'FILM_CELL', 'SMALL_CELL', 'FILM_SIDE', 'haemoglobin_of', 'stain_channels', 'Stains', 'stains_of',
-           'cut_patch', 'film_view', 'lift_speck', 'overlay', 'is_cut_out', 'crop_patch', 'own_haemoglobin']
+           'cut_patch', 'film_view', 'lift_speck', 'overlay', 'is_cut_out', 'cut_out_cell', 'crop_patch',
+           'own_haemoglobin']
 
 # %% ../../nbs/3_inference/14_stains.ipynb #cell-2
 from functools import cache, lru_cache
@@ -141,13 +142,21 @@ def overlay(patch: np.ndarray, lifted: np.ndarray) -> np.ndarray:
     return np.dstack([cv2.multiply(patch[..., :3], lifted, scale=1 / WHITE), patch[..., 3]])
 
 # %% ../../nbs/3_inference/14_stains.ipynb #cell-17
-_USUAL_CELL, _BLACK = np.array([190, 155, 170]), 24
+_USUAL_CELL, _BLACK, _MOST_LIT_EDGE = np.array([190, 155, 170]), 24, 0.4
 
 
 def is_cut_out(crop: np.ndarray) -> bool:
     """Whether an RGB crop shows a cell alone on black."""
     height, width = crop.shape[:2]
-    return crop[:: max(height - 1, 1), :: max(width - 1, 1)].max() < _BLACK < crop[height // 2, width // 2].max()
+    if not crop[:: max(height - 1, 1), :: max(width - 1, 1)].max() < _BLACK < crop[height // 2, width // 2].max():
+        return False
+    edge = np.concatenate([crop[0], crop[-1], crop[:, 0], crop[:, -1]])
+    return bool(np.mean(edge.max(axis=1) > _BLACK) < _MOST_LIT_EDGE)
+
+
+def cut_out_cell(cut_out: np.ndarray) -> Region:
+    """The cell in a crop that `is_cut_out`."""
+    return region_of(cut_out.max(axis=2) > _BLACK)
 
 
 def _on_glass(cut_out: np.ndarray) -> tuple[np.ndarray, Region]:

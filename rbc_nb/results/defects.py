@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..classes import SIZES, match_class
+from ..classes import MORPHOLOGIES, SIZES, TRAITS, match_class
 
 # %% ../../nbs/4_results/02_defects.ipynb #cell-3
 class Defect(NamedTuple):
@@ -36,6 +36,7 @@ DEFECTS = {
     "cells drawn out one way": Defect("elongation", -0.18, 0.18, ("ovalocyte", *SIZES)),
     "mixed magnifications": Defect("zoom_gap", None, 0.07, SIZES),
     "thin end or spherocytosis": Defect("pallor", 0.15, None, ("spherocyte",)),
+    "cut out on black": Defect("cut_out", None, 0, (*MORPHOLOGIES, *(name for name in TRAITS if name not in SIZES))),
 }
 
 # %% ../../nbs/4_results/02_defects.ipynb #cell-6

@@ -86,7 +86,7 @@ def _film(image: str, cells: np.ndarray, facts: dict[str, Any], recall: Recall, 
 OTHER_COUNTS = ["cells_border", "cells_overlap", "cells_corrected", "cells_removed"]
 _MEASURES = [
     *("width", "height", "fields", "diameter_um", "diameter_um_sd", "edge_width", "cover", "contact", "resolution"),
-    *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation"),
+    *("density", "angularity", "pallor", "clipped", "halo", "blocking", "stretch", "elongation", "cut_out"),
 ]
 
 
