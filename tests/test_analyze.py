@@ -418,7 +418,7 @@ def test_simulated_patients_get_their_grades(tmp_path, out, examined):
         return (row for _, row in read(out / "samples.csv").iterrows())
 
     elliptocytosis, healthy, malaria, sickle = samples()
-    assert malaria.parasites == "present" and 2 < malaria.pct_parasite < 4
+    assert malaria.parasites == "present" and 2 < float(malaria.pct_parasite) < 4
     assert [row.parasites for row in (elliptocytosis, healthy, sickle)] == ["none found"] * 3
     assert json.loads((out / "run.json").read_text())["grading"]["false_calls"] == {"sickle": 0.2, "schistocyte": 0.3}
     assert healthy.filter(like="grade_").tolist() == ["0"] * 13 and healthy.sickle_cells != "present"

@@ -151,7 +151,7 @@ def healthy():
         ("coarse pixels", TINY),
         ("4:3 to a square", "microcyte, macrocyte: stretched"),
         ("a stop over", "target, stomatocyte, hypochromic: overexposed"),
-        ("sharpened", ""),
+        ("sharpened", "target, hypochromic: sharpened"),
         ("auto-contrast", "spherocyte, hypochromic: cells too dark"),
         ("deep magenta", "spherocyte, hypochromic: cells too dark"),
         ("a third zoomed in", "microcyte, macrocyte: mixed magnifications"),

@@ -95,6 +95,8 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     photo = image[window := photo_window(image)]
     if outlines.cells.empty:
         return Quality(reason_without_cells(photo))
+    if outlines.diameter > _HUGE and len(outlines.cells) < 3:
+        return Quality("not a smear")
     cover, explained, density = _over(image, outlines, window)
     if explained < _LEAST_EXPLAINED and len(outlines.cells) >= _MANY:  # a page as white as the glass shows no frame
         left, top, right, bottom = outlines.cells[BOX].to_numpy().T
@@ -104,12 +106,11 @@ def judge(image: np.ndarray, outlines: Outlines) -> Quality:
     width, contact, roughness = across_edges(image, outlines)
     measures = {"edge_width": width, "cover": cover, "contact": contact} | _cell_measures(image, outlines, photo)
     few, is_ink = len(outlines.cells) <= _HANDFUL, density > (_BLACK if measures["pallor"] > _FLAT / 2 else _DARK)
-    is_blot = outlines.diameter > _HUGE and len(outlines.cells) < 3
     faults = {
         "out of focus": width > MOST_EDGE_WIDTH,
         "feathered end": _is_feathered_end(measures, outlines.cells.status.to_numpy()),
         "too thick": not few and (cover > MOST_COVER or contact > MOST_CONTACT),
-        "not a smear": is_ink or is_blot or roughness > (0.25 if few else 0.5),
+        "not a smear": is_ink or roughness > (0.25 if few else 0.5),
     }
     return _rounded(next((reason for reason, found in faults.items() if found), "ok"), measures)
 

@@ -21,7 +21,7 @@ from ..inference.reading import apply_head, join_readings
 from ..models.store import Head, Model
 
 # %% ../../nbs/6_finetune/05_corrected_head.ipynb #cell-5
-_KEPT = 0.1  # how many corrections an uncorrected cell counts for, at most
+_KEPT = 0.07  # how many corrections an uncorrected cell counts for, at most
 _ALL_SEEN, _ALL_UNSEEN = 100, 30  # and all those of the pictures with corrections, and of the others
 _REHEARSED, _REHEARSED_FIELDS, _SEED = 20, 5, 2**41  # loose cells of each class, and fields
 

@@ -139,7 +139,7 @@ _STEP_BACK = 1.05  # smaller cells are cut in two less often, but more fragments
 def _is_smear(maps: Maps) -> bool:
     """Whether the network believes in the cells that it sees. Within an eyepiece it gets the benefit of the doubt."""
     inside, eyepiece = maps.cell[::2, ::2] > 0, (maps.surround[[2, 2, -3, -3], [2, -3, 2, -3]] > 0).all()
-    return bool(inside.any() and sigmoid(maps.in_scale[inside]).mean() > (0.55 if eyepiece else 0.74))
+    return bool(inside.any() and sigmoid(maps.in_scale[inside]).mean() > (0.55 if eyepiece else 0.7))
 
 
 def unet_instances(image: np.ndarray, diameter: float, model: Model) -> Iterator[Instance]:
