@@ -148,7 +148,7 @@ _USUAL_CELL, _BLACK, _MOST_LIT_EDGE = np.array([190, 155, 170]), 24, 0.4
 def is_cut_out(crop: np.ndarray) -> bool:
     """Whether an RGB crop shows a cell alone on black."""
     height, width = crop.shape[:2]
-    if not crop[:: max(height - 1, 1), :: max(width - 1, 1)].max() < _BLACK < crop[height // 2, width // 2].max():
+    if not crop[:: max(height - 1, 1), :: max(width - 1, 1)].max() < _BLACK < crop[height // 2].max():
         return False
     edge = np.concatenate([crop[0], crop[-1], crop[:, 0], crop[:, -1]])
     return bool(np.mean(edge.max(axis=1) > _BLACK) < _MOST_LIT_EDGE)
@@ -162,7 +162,7 @@ def cut_out_cell(cut_out: np.ndarray) -> Region:
 def _on_glass(cut_out: np.ndarray) -> tuple[np.ndarray, Region]:
     """A cut-out cell on white glass, and its region."""
     mask = cv2.erode(cut_out.max(axis=2), np.ones((3, 3), np.uint8)) > _BLACK
-    mask[len(mask) // 2, mask.shape[1] // 2] = True
+    mask = mask if mask.any() else cut_out.max(axis=2) > _BLACK
     coloured = cv2.transform(cut_out, np.diag(_USUAL_CELL / np.median(cut_out[mask], axis=0).clip(1)))
     return np.where(mask[..., None], coloured, np.uint8(WHITE)), region_of(mask)
 
