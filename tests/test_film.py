@@ -264,6 +264,7 @@ def test_each_crop_gets_an_inclusion_unless_it_is_grey(tmp_path):
     crops = list(simulate_cells(["normal"] * 4, size=96, look=Look())[0])
     result = analyze([*crops, crops[0][..., 1]], tmp_path, crops=True, quiet=True)
     assert result.cells.inclusion.isna().tolist() == [False] * 4 + [True] and result.others.empty
+    assert "<small>needs 100 cells</small>" in (result.folder / "report.html").read_text(encoding="utf-8")
     assert result.samples.white_cells.isna().all() and result.samples.film_not_assessed[0] == "grey: 1 of 5 pictures"
 
 

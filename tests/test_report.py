@@ -519,8 +519,8 @@ def draw_picture(path):
     with tempfile.TemporaryDirectory() as smears, chromium() as browser:
         write_patients(smears)
         folder, shots = analyze(smears, pixel_size=PIXEL_SIZE, jobs=1, quiet=True).folder, []
-        for name, last in (("report.html", "#samples"), (page_name("simulated-sickle"), ".caption")):
-            with opened(browser, folder / name, viewport={"width": 1200, "height": 1400}) as page:
+        for name, last in (("report.html", "#samples"), (page_name("simulated-sickle"), ".others[data-film=platelet]")):
+            with opened(browser, folder / name, viewport={"width": 1200, "height": 1800}) as page:
                 area = page.locator(last).bounding_box()
                 clip = {"x": 0, "y": 0, "width": 1200, "height": area["y"] + area["height"] + 8}
                 shots.append(np.array(Image.open(io.BytesIO(page.screenshot(clip=clip))).convert("RGB")))

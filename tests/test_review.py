@@ -374,7 +374,7 @@ def draw_picture(path):
         folder = Path(scratch, "results")
         write_patients(Path(scratch, "smears"))
         analyze(Path(scratch, "smears"), folder, pixel_size=PIXEL_SIZE, jobs=1, quiet=True)
-        with jupyterlab(Path(scratch), width=1500) as page:
+        with jupyterlab(Path(scratch), width=1500, height=1100) as page:
             [widget] = show_widgets(page, folder)
             widget.choose(0)
             widget.press("Enter", "Enter", "Enter", "Enter")

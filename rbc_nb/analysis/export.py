@@ -36,6 +36,14 @@ from ..results.migration import upgrade
 from ..results.results_store import ResultsStore, find_originals
 
 # %% ../../nbs/7_analysis/16_export.ipynb #cell-5
+def _polygon(row: dict[str, Any], mask: Mask | SlideMask | None) -> np.ndarray:
+    if mask:
+        box = [row[name] for name in BOX]
+        return boundary(mask.cell(row["cell"], box), (box[0], box[1]))
+    points = np.reshape(row["outline"], (-1, 2))
+    return points + 0.5 if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0])
+
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-6
 class _Exported:
     """The pictures of some results that could be analysed, and their red cells."""
 
@@ -92,15 +100,7 @@ class _Exported:
             self.maybe_turned.append(image)
             return 1
 
-
-def _polygon(row: dict[str, Any], mask: Mask | SlideMask | None) -> np.ndarray:
-    if mask:
-        box = [row[name] for name in BOX]
-        return boundary(mask.cell(row["cell"], box), (box[0], box[1]))
-    points = np.reshape(row["outline"], (-1, 2))
-    return points + 0.5 if len(points) > 2 else boundary(np.ones((1, 1), bool), points[0])
-
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-8
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-9
 class _ExportedFilm(_Exported):
     """The same pictures, with their parasitised cells, white cells, nucleated red cells and platelets."""
 
@@ -122,7 +122,7 @@ class _ExportedFilm(_Exported):
             corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
             yield Shape(row, corners, self.marks[row["morphology"]])
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-11
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-12
 class _File(NamedTuple):
     name: str
     image: str
@@ -147,7 +147,7 @@ def _plan_imagej(results: _Exported) -> Iterator[_File]:
     files = _for_each_picture(results, ".zip", lambda image: roi_set(results.stored_shapes(image)))
     return (file for file in files if file.cells)  # ImageJ refuses an empty set
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-13
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-14
 _OVERLAY_TILE = 4096
 _Marked = tuple[dict[str, Any], Mark]  # a cell's row and its mark
 
@@ -196,7 +196,7 @@ def _plan_overlays(results: _Exported) -> Iterator[_File]:
             content = partial(_overlay, results, image, first.window, partial(_marked, results, image))
             yield _File(f"{path}.jpg", image, results.count(image), content)
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-16
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-17
 def _coco(results: _Exported) -> Iterator[bytes]:
     images, classes, title = results.images, results.classes, f"{results.subject.capitalize()}s"
     sizes = ({side: facts[side] for side in ("width", "height")} for facts in map(results.stored.facts, images))
@@ -218,7 +218,7 @@ def _coco(results: _Exported) -> Iterator[bytes]:
 def _plan_coco(results: _Exported) -> Iterator[_File]:
     yield _File(f"coco{results.suffix}.json", "", sum(map(results.count, results.images)), partial(_coco, results))
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-19
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-20
 def _crop(results: _Exported, image: str, box: list[int], side: int, usual: int) -> Iterator[bytes]:
     if results.are_crops:
         crop = results.original(image)[:, :]
@@ -245,7 +245,7 @@ def _plan_crops(results: _Exported) -> Iterator[_File]:
             folder = f"{classes[row['morphology']]}/{samples[sample_of[image]]}"
             yield _File(f"{folder}/{stems[image]}-{row['cell']}{results.suffix}.png", image, 1, content)
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-22
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-23
 _PLANS = {
     "qupath": _plan_qupath,
     "imagej": _plan_imagej,
@@ -273,7 +273,7 @@ def _check_place(out: Path, stored: ResultsStore, format: str, source: Source | 
             f"{out} lies in the input, where the next run would analyse the {format}. Choose another --out."
         )
 
-# %% ../../nbs/7_analysis/16_export.ipynb #cell-23
+# %% ../../nbs/7_analysis/16_export.ipynb #cell-24
 def export(
     results: str | Path | Analysis, format: str, out: str | Path, *, source: Source | None = None, film: bool = False
 ) -> pd.DataFrame:

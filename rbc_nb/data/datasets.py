@@ -39,7 +39,7 @@ class Dataset:
     licence: str
     credit: str
 
-
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-8
 DATASETS = {
     "erythrocytes-idb": Dataset(
         repository="victoralcantara75/erythrocytes-classification",
@@ -91,7 +91,7 @@ DATASETS = {
     ),
 }
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-9
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-10
 def manifest(name: str) -> pd.DataFrame:
     """The files of a set: `path` in its folder, `upstream_path` in its repository, `bytes` and `sha256`."""
     if name not in DATASETS:
@@ -99,7 +99,7 @@ def manifest(name: str) -> pd.DataFrame:
     table = pd.read_csv(PROJECT / "data" / "manifest.csv")
     return table[table.dataset == name].drop(columns="dataset").reset_index(drop=True)
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-12
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-13
 @cache
 def _checksum(path: Path, modified: int) -> str:
     """A file's SHA-256. The time of its last change is part of the cache's key."""
@@ -130,7 +130,7 @@ def _retrieve(name: str, wanted: pd.DataFrame, folder: Path, progress: tqdm) -> 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(retrieve, wanted.path, wanted.upstream_path, wanted.sha256, wanted.bytes))
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-15
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-16
 _BUSY = (429, 500, 502, 503, 504)
 _MOST_PAUSES, _LONGEST_PAUSE = 10, 3600  # in a row, with no file between them; seconds
 
@@ -164,7 +164,7 @@ def _download(name: str, wanted: pd.DataFrame, folder: Path) -> None:
                 progress.set_postfix_str("")
                 pauses += 1
 
-# %% ../../nbs/0_data/09_datasets.ipynb #cell-17
+# %% ../../nbs/0_data/09_datasets.ipynb #cell-18
 def fetch(name: str) -> Path:
     """The folder that holds an open data set, with every file checked.
 

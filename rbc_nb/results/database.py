@@ -68,7 +68,7 @@ class Database:
                 [(key,) for key in self.keys(table) if key.partition("/")[0] not in keys],
             )
 
-
+# %% ../../nbs/4_results/15_database.ipynb #cell-6
 @contextmanager
 def open_database(path: Path, *, write: bool = False) -> Iterator[Database]:
     """Open the database at `path`. Only whoever has taken its folder may `write`."""

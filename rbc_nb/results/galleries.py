@@ -48,7 +48,7 @@ def _all_cells(stored: ResultsStore, images: pd.Index, film_names: list[str]) ->
     others = others.assign(cell=~others.groupby("image").cumcount(), status="other")
     return pd.concat([red, others.loc[others.morphology.isin(film_names), _COLUMNS]], ignore_index=True)
 
-
+# %% ../../nbs/4_results/29_galleries.ipynb #cell-9
 class NumberedCells:
     """The cells of some `stored` results, and what the model `called` each and said that it `holds`, or -1."""
 
@@ -106,7 +106,7 @@ class NumberedCells:
         number, x, y = (int(self.cells[column].iat[cell]) for column in ("cell", "x", "y"))
         return InclusionOf(number) if of_inclusion else number or Spot(x, y)
 
-# %% ../../nbs/4_results/29_galleries.ipynb #cell-10
+# %% ../../nbs/4_results/29_galleries.ipynb #cell-11
 class GivenCells(NumberedCells):
     """The cells of some `stored` results, with the name that a person has `given` each and has `included`, or -1."""
 
@@ -131,7 +131,7 @@ class GivenCells(NumberedCells):
                         name
                     ]
 
-# %% ../../nbs/4_results/29_galleries.ipynb #cell-12
+# %% ../../nbs/4_results/29_galleries.ipynb #cell-13
 CORRECTED = -1  # the gallery of all corrected cells
 
 
@@ -178,7 +178,7 @@ class Galleries(GivenCells):
         by_person = {"given": np.array(self.given_to(cells), object), "inclusion": np.array(inclusions, object)}
         return pd.DataFrame(facts | calls | by_person).to_dict("records")
 
-# %% ../../nbs/4_results/29_galleries.ipynb #cell-15
+# %% ../../nbs/4_results/29_galleries.ipynb #cell-16
 def sketch_of(stored: ResultsStore, field: FieldOfView, cells: pd.DataFrame) -> Sketch:
     """A `field` of the `stored` results with the outlines of some of its `cells`. All but red cells get their box."""
     red, rows = json.loads(field.read(stored.found, "outlines")), cells[["cell", *BOX]].to_numpy(int)

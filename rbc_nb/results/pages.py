@@ -97,7 +97,7 @@ class Method:
         parts: Any = templates().get_template("parts.html").module
         return parts.threshold_rows([name for name in names if class_key(name) != "normal"], self.rules)
 
-
+# %% ../../nbs/4_results/10_pages.ipynb #cell-9
 def method_of(run: Mapping[str, Any], rules: Rules) -> Method:
     """The method of a `run`, the contents of run.json, whose samples were graded by the `rules`."""
     settings, checksum = run["settings"], run["models"]["classifier"]["checksum"]

@@ -73,6 +73,17 @@ def _marks(galleries: Galleries) -> list[Mark]:
     film = (FILM_MARKS.get(name) or Mark(name.replace("_", " "), "#777777") for name in galleries.film_kinds)
     return [*marks(own)[: len(own)], UNCOUNTED[NOT_A_CELL], *film]
 
+
+def _setup(galleries: Galleries) -> dict[str, Any]:
+    about = {image: own for image, *own in galleries.pictures.itertuples(name=None)}
+    return {
+        "marks": _marks(galleries),
+        "removed": galleries.removed,
+        "film": galleries.film_kinds,
+        "uncounted": {status: mark.name for status, mark in NOT_COUNTED.items()},
+        "pictures": [(field.name, *about[field.image]) for field in galleries.fields],
+    }
+
 # %% ../../nbs/4_results/31_review_session.ipynb #cell-9
 class Viewer(FollowedFolder):
     """Answers the requests that change nothing. Cells, kinds and pictures are numbered as `Galleries` has them.
@@ -86,14 +97,7 @@ class Viewer(FollowedFolder):
 
     def setup(self) -> dict[str, Any]:
         """What never changes: the marks of the classes, and the pictures."""
-        about = {image: own for image, *own in self.galleries.pictures.itertuples(name=None)}
-        return {
-            "marks": _marks(self.galleries),
-            "removed": self.galleries.removed,
-            "film": self.galleries.film_kinds,
-            "uncounted": {status: mark.name for status, mark in NOT_COUNTED.items()},
-            "pictures": [(field.name, *about[field.image]) for field in self.galleries.fields],
-        }
+        return _setup(self.galleries)
 
     def gallery(self, kind: int, sample: str | None = None) -> list[int]:
         """The cells that are now of a `kind`, in one `sample` or all."""
