@@ -56,20 +56,24 @@ def _run(views: np.ndarray, context: np.ndarray, model: Model) -> Reading:
     return join_readings(batches)
 
 
-def _look_again(reading: Reading, views: np.ndarray, context: np.ndarray, model: Model) -> None:
-    """Average the answers on doubtful cells over their four quarter turns, in place."""
-    if (doubtful := reading.morphology.max(axis=1) < model.card.get("second_look", 0)).any():
+def _look_again(
+    reading: Reading, views: np.ndarray, context: np.ndarray, model: Model, counted: np.ndarray | bool
+) -> None:
+    """Average the answers on doubtful cells that are `counted` over their four quarter turns, in place."""
+    if (doubtful := counted & (reading.morphology.max(axis=1) < model.card.get("second_look", 0))).any():
         turned = np.concatenate([np.rot90(views[doubtful], turns, axes=(1, 2)) for turns in (1, 2, 3)])
         for answers, more in zip(reading, _run(turned, np.tile(context[doubtful], (3, 1)), model), strict=True):
             answers[doubtful] = np.mean([answers[doubtful], *np.split(more, 3)], axis=0)
 
 
-def read_views(views: np.ndarray, model: Model, context: np.ndarray | None = None) -> Reading:
+def read_views(
+    views: np.ndarray, model: Model, context: np.ndarray | None = None, counted: np.ndarray | bool = True
+) -> Reading:
     """Run a classifier on grey views, `(n, SIDE, SIDE)` bytes. Those of a field come with their `field_context`."""
     if model.card.get("kind") != "classifier":
         raise InputError(f'A {model.card.get("kind")} cannot name cells. Choose a classifier, such as "cellnet".')
     context = np.zeros((len(views), len(CONTEXT))) if context is None else context
-    _look_again(reading := _run(views, context, model), views, context, model)
+    _look_again(reading := _run(views, context, model), views, context, model, counted)
     return apply_head(model.head, reading) if model.head and model.head.method == EMBEDDING else reading
 
 
@@ -94,7 +98,7 @@ def read_field(image: np.ndarray, outlines: Outlines, model: Model) -> Reading:
     squares = (colour_squares(image, box_centres(cells), outlines.diameter) for cells in [outlines.cells] if len(cells))
     views, is_counted = field_views(image, outlines, model.mix), (outlines.cells.status == "counted").to_numpy()
     context = field_context(views, is_counted) if model.card.get("context") else None
-    return _with_paper(read_views(views, model, context), model, squares)
+    return _with_paper(read_views(views, model, context, is_counted), model, squares)
 
 
 def crop_views(crops: Sequence[np.ndarray], diameter: float, mix: Mix = None) -> np.ndarray:

@@ -46,11 +46,9 @@ def _found(boxes: pd.DataFrame, film: Film) -> pd.DataFrame:
     for box, (x, y) in zip(boxes.itertuples(), box_centres(boxes), strict=True):
         inside = others[others.x.between(box.x_min, box.x_max) & others.y.between(box.y_min, box.y_max)]
         nearest = inside.iloc[np.hypot(inside.x - x, inside.y - y).argsort()[:1]]
-        rows.append((x, y, box.label, *nearest[["kind", "confidence"]].to_numpy().ravel()))
-    table = (
-        pd.DataFrame(rows).reindex(columns=range(5)).set_axis(["x", "y", "label", "predicted", "confidence"], axis=1)
-    )
-    return table.assign(predicted=table.predicted.astype(object).fillna(MISSED))
+        call = (nearest.kind.item(), nearest.confidence.item()) if len(nearest) else (MISSED, np.nan)
+        rows.append((x, y, box.label, *call))
+    return pd.DataFrame(rows, columns=["x", "y", "label", "predicted", "confidence"]).astype({"confidence": float})
 
 
 def _around(x: np.ndarray, y: np.ndarray, reach: np.ndarray) -> pd.DataFrame:

@@ -105,6 +105,7 @@ ANALYSER_SCORES = [  # what is measured, the lab, whether it was trained on; and
     ("Spherocytes found", "Chula", "Yes", "analyser_scores", "Chula, fields", "spherocytes found"),
     ("True schistocytes found", "Chula", "Yes", "analyser_scores", "Chula, fields", "true schistocytes found"),
     ("Cut-out cells with and without malaria", "NLM", "Yes", "film_scores", "NLM", "cells right"),
+    ("Its parasites, pasted into fields' cells", "Simulated", "Yes", "film_scores", "NLM's parasites, pasted"),
     ("Parasite calls without malaria", "Aslan", "No", "film_scores", "Aslan", "clean cells called parasitised"),
     ("", "BCISC", "Yes", "film_scores", "BCISC", "clean cells called parasitised"),
     ("White cells found", "Aslan", "No", "film_scores", "Aslan", "white cells found"),
