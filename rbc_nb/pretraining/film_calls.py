@@ -48,7 +48,9 @@ def _found(boxes: pd.DataFrame, film: Film) -> pd.DataFrame:
         nearest = inside.iloc[np.hypot(inside.x - x, inside.y - y).argsort()[:1]]
         call = (nearest.kind.item(), nearest.confidence.item()) if len(nearest) else (MISSED, np.nan)
         rows.append((x, y, box.label, *call))
-    return pd.DataFrame(rows, columns=["x", "y", "label", "predicted", "confidence"]).astype({"confidence": float})
+    return pd.DataFrame(rows, columns=["x", "y", "label", "predicted", "confidence"]).astype(
+        dict.fromkeys(["x", "y", "confidence"], float)
+    )
 
 
 def _around(x: np.ndarray, y: np.ndarray, reach: np.ndarray) -> pd.DataFrame:
