@@ -53,7 +53,7 @@ def test_models_tested_on_different_cells_are_not_paired():
     [
         ("three_shapes", "three_shapes_accuracy", ["classifier"]),
         ("ablations", "ablations_accuracy", ["classifier", "variant"]),
-        ("learning_curves", "learning_curves", ["classifier", "per_class"]),
+        ("learning_curves", "learning_curves", ["help", "classifier", "per_class"]),
         ("twelve_classes", "twelve_classes", ["protocol"]),
     ],
 )

@@ -46,7 +46,7 @@ def test_the_quick_study_learns_and_says_that_it_is_simulated(tmp_path):
     assert accuracy(morphologies)[["svm", "alexnet", "best"]].min() > 0.6
     assert len(tables["twelve_classes"]) == 2 and tables["twelve_classes"].accuracy.min() > 30
     labs = pd.read_csv(tmp_path / "predictions/generalisation.csv")
-    assert labs.groupby(["model", "trained_on", "tested_on"]).ngroups == 3 * 2 * 2
+    assert labs.groupby(["model", "trained_on", "tested_on"]).ngroups == 2 * 2 * 2
 
     assert all(table.data.str.contains("simulated").all() for table in tables.values())
     readme = (tmp_path / "README.md").read_text("utf-8")

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import imageio.v3 as iio
 import numpy as np
@@ -14,7 +15,7 @@ from rbc_nb.finetune.paper_training import FEATURE_CLASSIFIERS, fit_feature_clas
 from rbc_nb.inference.paper_models import PAPERS, paper_probabilities
 from rbc_nb.models.alexnet import AlexNetClassifier
 from rbc_nb.models.cnn_lstm import CNNLSTMClassifier
-from rbc_nb.models.encoding import redrawn
+from rbc_nb.models.encoding import INPUTS, PAPER_INPUTS, silhouettes
 from rbc_nb.models.inception import InceptionClassifier
 from rbc_nb.models.network import keras
 
@@ -22,15 +23,14 @@ LABELS = np.array(["normal", "sickle"] * 6)
 TINY = {"epochs": 2, "min_epoch_size": 1, "learning_rate": 0.01}
 
 
-def small_trunk(*_):
-    return keras.Sequential(
-        [keras.Input((None, None, 3)), keras.layers.Conv2D(4, 9, 9), keras.layers.GlobalMaxPooling2D()]
-    )
+def small_halves(*_):
+    frozen = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(4, 9, 9)])
+    return frozen, keras.Sequential([keras.layers.Conv2D(4, 1), keras.layers.GlobalMaxPooling2D()])
 
 
 @pytest.mark.parametrize("method", PAPERS)
 def test_a_stored_classifier_answers_as_the_study_s_does(method, monkeypatch):
-    monkeypatch.setattr("rbc_nb.models.inception.inception_trunk", small_trunk)
+    monkeypatch.setattr("rbc_nb.models.inception.inception_halves", small_halves)
     estimator = {
         "alexnet": lambda: AlexNetClassifier(width=1 / 32, **TINY),
         "inception_v3": lambda: InceptionClassifier(copies=0, **TINY),
@@ -38,14 +38,29 @@ def test_a_stored_classifier_answers_as_the_study_s_does(method, monkeypatch):
         **FEATURE_CLASSIFIERS,
     }[method]()
     squares = simulate_cells(LABELS.tolist(), diameter=36)[0]
-    crops = redrawn(squares)
+    crops = INPUTS[PAPER_INPUTS[method]](squares)
     expected = estimator.fit(crops[:8], LABELS[:8]).predict_proba(crops[8:])
     if method in FEATURE_CLASSIFIERS:
-        head = fit_feature_classifier(method, crops[:8], LABELS[:8])
+        head = fit_feature_classifier(method, squares[:8], LABELS[:8])
     else:
         head = network_head(method, estimator, crops[0])
     found = paper_probabilities(head, squares[8:])
     assert np.abs(found - expected).max() < 0.05 * np.ptp(expected[:, 0])
+
+
+def test_a_head_that_names_no_input_gets_silhouettes():
+    squares = simulate_cells(LABELS.tolist(), diameter=36)[0]
+    head = fit_feature_classifier("svm", squares, LABELS)
+    released = replace(head, arrays={name: x for name, x in head.arrays.items() if name != "input"})
+    assert np.array_equal(paper_probabilities(released, squares), paper_probabilities(head, silhouettes(squares)))
+    assert not np.allclose(paper_probabilities(released, squares), paper_probabilities(head, squares))
+
+
+def test_the_elm_tells_classes_that_differ_only_inside():
+    labels = np.array(["normal", "target", "spherocyte"] * 30)
+    squares = simulate_cells(labels.tolist(), diameter=36, look=Look())[0]
+    head = fit_feature_classifier("elm", squares[:60], labels[:60])
+    assert np.mean(np.array(head.classes)[paper_probabilities(head, squares[60:]).argmax(axis=1)] == labels[60:]) > 0.7
 
 
 @pytest.fixture

@@ -32,17 +32,16 @@ from ..inference.decision import assign_classes, reweight
 from ..inference.heads import EMBEDDING
 from ..inference.paper_models import paper_probabilities
 from ..inference.reading import Reading, apply_head, join_readings
-from ..models.encoding import redrawn
 from ..models.store import Head, Model
 
 # %% ../../nbs/6_finetune/11_learner.ipynb #cell-5
 def _fit_paper(method: str, cells: LabelledCells) -> Head:
     if method in FEATURE_CLASSIFIERS:
-        return fit_feature_classifier(method, redrawn(cells.squares), cells.labels)
+        return fit_feature_classifier(method, cells.squares, cells.labels)
     with needs_extra("study", f"--model {method}"):  # that module is built on Keras
         from rbc_nb.finetune.network_training import fit_network
 
-        return fit_network(method, redrawn(cells.squares), cells.labels)
+        return fit_network(method, cells.squares, cells.labels)
 
 
 def head_reading(head: Head, cells: LabelledCells) -> Reading:

@@ -12,17 +12,17 @@ import numpy as np
 
 from .paper_training import paper_head
 from ..inference.paper_models import network_input
+from ..models.encoding import INPUTS, PAPER_INPUTS
 from ..models.network import keras
 from ..models.paper_networks import NETWORKS
 from ..models.store import Head, save_model
 
 # %% ../../nbs/6_finetune/08_network_training.ipynb #cell-4
 def _with_trunk(estimator: Any, shape: tuple[int, ...]) -> keras.Model:
-    """InceptionV3 and its head as one network, which averages the features of a crop's turns."""
+    """InceptionV3 and its head as one network, which averages the probabilities of a crop's turns."""
     turns = keras.Input(shape)
-    features = estimator.trunk_(keras.ops.reshape(turns, (-1, *shape[1:])))
-    average = keras.ops.mean(keras.ops.reshape(features, (-1, shape[0], features.shape[-1])), axis=1)
-    return keras.Model(turns, estimator.model_(average))
+    each = estimator.model_(estimator.trunk_(keras.ops.reshape(turns, (-1, *shape[1:]))))
+    return keras.Model(turns, keras.ops.mean(keras.ops.reshape(each, (-1, shape[0], each.shape[-1])), axis=1))
 
 
 def network_head(method: str, estimator: Any, crop: np.ndarray) -> Head:
@@ -48,5 +48,6 @@ def network_head(method: str, estimator: Any, crop: np.ndarray) -> Head:
 
 
 def fit_network(method: str, crops: np.ndarray, labels: np.ndarray) -> Head:
-    """Train one of the `NETWORKS` on `redrawn` crops and their labels, with the settings of a full run."""
+    """Train one of the `NETWORKS` on its paper's input of some colour crops, with the settings of a full run."""
+    crops = INPUTS[PAPER_INPUTS[method]](crops)
     return network_head(method, NETWORKS[method]().fit(crops, labels), crops[0])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..models.encoding import INPUTS, PAPER_INPUTS
 from ..models.measured import FeatureClassifier
 from ..models.paper_features import aliyu_svm, deo_elm
 from ..models.store import Head
@@ -18,8 +19,9 @@ FEATURE_CLASSIFIERS: dict[str, Callable[[], FeatureClassifier]] = {"elm": deo_el
 
 
 def paper_head(method: str, classes: np.ndarray, numbers: Mapping[str, Any]) -> Head:
-    """The `numbers` of a paper's classifier as a head, which is not yet calibrated."""
-    return Head(method, classes.tolist(), {name: np.array(value) for name, value in {**numbers, "power": 1}.items()})
+    """The `numbers` of a paper's classifier as a head, which names its input and is not yet calibrated."""
+    arrays = {**numbers, "input": PAPER_INPUTS[method], "power": 1}
+    return Head(method, classes.tolist(), {name: np.array(value) for name, value in arrays.items()})
 
 
 def fit_feature_classifier(method: str, crops: np.ndarray, labels: np.ndarray) -> Head:
@@ -30,11 +32,11 @@ def fit_feature_classifier(method: str, crops: np.ndarray, labels: np.ndarray) -
     method
         One of the `FEATURE_CLASSIFIERS`.
     crops, labels
-        `redrawn` cells, and their classes.
+        Colour crops, of which it gets its paper's input, and their classes.
     """
-    estimator = FEATURE_CLASSIFIERS[method]().fit(crops, labels)
+    estimator = FEATURE_CLASSIFIERS[method]().fit(INPUTS[PAPER_INPUTS[method]](crops), labels)
     scaler, last = estimator.pipeline_[0], estimator.pipeline_[-1]
-    numbers = {"features": estimator.features, "mean": scaler.mean_, "spread": scaler.scale_}
+    numbers = {"features": estimator.features, "zoom": estimator.zoom, "mean": scaler.mean_, "spread": scaler.scale_}
     if method == "elm":
         numbers |= {"weights": last.weights_, "biases": last.biases_, "beta": last.beta_}
     else:

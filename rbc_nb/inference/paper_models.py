@@ -11,10 +11,9 @@ import numpy as np
 
 from ..data.images import rescale
 from ..imaging.crops import CELL_WIDTH, CROP_SIZE
-from ..imaging.features import crop_features
 from .calibration import with_temperature
 from .views import cut_colours
-from ..models.encoding import on_imagenet_mean, redrawn, standard_grey, to_frames
+from ..models.encoding import INPUTS, SILHOUETTE, measurements, on_imagenet_mean, standard_grey, to_frames
 from ..models.scoring import hidden_layer, score_probabilities
 from ..models.store import Head, open_session
 
@@ -35,7 +34,8 @@ Predictor = Callable[[np.ndarray], np.ndarray]
 
 
 def _measured(arrays: Arrays, crops: np.ndarray) -> np.ndarray:
-    return (crop_features(crops)[arrays["features"].tolist()].to_numpy() - arrays["mean"]) / arrays["spread"]
+    table = measurements(crops, int(arrays.get("zoom", 1)))
+    return (table[arrays["features"].tolist()].to_numpy() - arrays["mean"]) / arrays["spread"]
 
 
 def _elm(arrays: Arrays) -> Predictor:
@@ -65,7 +65,7 @@ def network_input(method: str, arrays: Arrays, crops: np.ndarray) -> np.ndarray:
     method, arrays
         Those of its `Head`.
     crops
-        `redrawn` ones.
+        Of the kind that it was trained on.
     """
     if method == "alexnet":
         return on_imagenet_mean(crops)
@@ -87,7 +87,8 @@ def _predictor(head: Head) -> Predictor:
 
 def paper_probabilities(head: Head, squares: np.ndarray) -> np.ndarray:
     """The probability of each of a stored classifier's classes, for each of some `colour_squares`."""
-    batches = [_predictor(head)(redrawn(squares[at : at + _BATCH])) for at in range(0, len(squares), _BATCH)]
+    prepare = INPUTS[str(head.arrays.get("input", SILHOUETTE))]  # a head that names none was trained on silhouettes
+    batches = [_predictor(head)(prepare(squares[at : at + _BATCH])) for at in range(0, len(squares), _BATCH)]
     temperature = 1 / head.arrays["power"].item()  # a folder holds its inverse
     probabilities = with_temperature(np.concatenate([np.empty((0, len(head.classes))), *batches]), temperature)
     probabilities *= head.arrays.get("class_weights", 1)

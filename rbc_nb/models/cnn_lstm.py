@@ -43,7 +43,7 @@ class CNNLSTMClassifier(NetworkClassifier):
     combine: str = "lstm"
     size: int = 32
     dropout: float = 0.3
-    epochs: int = 40
+    epochs: int = 30
 
     def _encode(self, images: np.ndarray) -> np.ndarray:
         return to_frames(standard_grey(images, self.size), self.frames)
@@ -57,4 +57,4 @@ class CNNLSTMClassifier(NetworkClassifier):
         # All frames pass through the CNN as one batch, where TimeDistributed would loop over them.
         features = frame_cnn(self.dropout)(keras.ops.reshape(sequences, (-1, *frame_shape)))
         combined = combiners[self.combine](keras.ops.reshape(features, (-1, n_frames, features.shape[-1])))
-        return keras.Model(sequences, keras.layers.Dense(n_classes, activation="softmax")(combined))
+        return keras.Model(sequences, keras.layers.Dense(n_classes, activation="softmax", dtype="float32")(combined))

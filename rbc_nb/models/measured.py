@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
 from ..data.augment import with_copies
-from ..imaging.features import crop_features
+from .encoding import measurements
 
 # %% ../../nbs/2_models/04_measured.ipynb #cell-4
 @dataclass(eq=False, repr=False)
@@ -29,16 +29,19 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         Which of `crop_features`' columns it sees.
     copies
         Augmented copies of each training picture.
+    zoom
+        How many times each crop is enlarged before it is segmented.
     """
 
     classifier: BaseEstimator
     features: tuple[str, ...]
     copies: int = 0
     random_state: int = 0
+    zoom: int = 1
 
     def _measure(self, images: np.ndarray) -> np.ndarray:
         check_is_fitted(self)
-        return crop_features(images)[list(self.features)].to_numpy()
+        return measurements(images, self.zoom)[list(self.features)].to_numpy()
 
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
         """Train on crops, `(n, side, side, 3)` bytes, and their labels."""

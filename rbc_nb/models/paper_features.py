@@ -16,5 +16,5 @@ def deo_elm(seed: int = 0) -> FeatureClassifier:
 
 
 def aliyu_svm() -> FeatureClassifier:
-    """Aliyu's SVM on five features."""
-    return FeatureClassifier(SVMClassifier(), tuple(ALIYU_FEATURES))
+    """Aliyu's SVM on five features, measured on crops of twice the size."""
+    return FeatureClassifier(SVMClassifier(), tuple(ALIYU_FEATURES), zoom=2)

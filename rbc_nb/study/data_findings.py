@@ -11,7 +11,7 @@ import pandas as pd
 from ..data.cells import Cells
 from ..data.splits import Split
 from .prose import estimate
-from .tasks import normalised, unsegmented
+from .tasks import unsegmented
 
 # %% ../../nbs/8_study/15_data_findings.ipynb #cell-5
 def class_counts(cells: Cells) -> pd.DataFrame:
@@ -37,7 +37,7 @@ def data_findings(cells: Cells, splits: Sequence[Split]) -> Iterator[str]:
     """The report's paragraphs on a set of crops: its classes, crops without a cell, and duplicates."""
     counts = class_counts(cells)
     yield f"{len(cells)} cells: {', '.join(counts.cells.astype(str) + ' ' + counts.label)}."
-    if failed := unsegmented(normalised(cells)):
+    if failed := unsegmented(cells):
         yield f"No cell could be outlined in these, which the models see as blank: {', '.join(failed)}."
     yield (
         f"Pictures that repeat another: {len(duplicates_among(cells))}. Times that one was kept out of a fold's "

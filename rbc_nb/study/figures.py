@@ -61,15 +61,18 @@ def interval_plot(
 # %% ../../nbs/8_study/07_figures.ipynb #cell-11
 @paper_style()
 def learning_curves(table: pd.DataFrame, x: str) -> Figure:
-    """Each classifier's accuracy, with its 95% interval, against the column `x` on a logarithmic axis."""
-    figure, ax = plt.subplots(figsize=(WIDTH, 3.6))
-    for n, (name, rows) in enumerate(table.groupby("classifier", sort=False)):
-        ax.plot(rows[x], rows.accuracy, marker=MARKERS[n], color=COLOURS[n], label=name)
-        ax.fill_between(rows[x], rows.accuracy_low, rows.accuracy_high, color=COLOURS[n], alpha=0.12, linewidth=0)
-    ax.set(xscale="log", xlabel="training cells a class", ylabel="accuracy, % (95% interval)")
-    ax.set_xticks(table[x].unique(), table[x].unique())
-    ax.minorticks_off()
-    figure.legend(loc="outside upper center", ncols=2)
+    """Each classifier's accuracy, with its 95% interval, against the column `x`: a panel for each `help`."""
+    panels = table.groupby("help", sort=False)
+    figure, axes = plt.subplots(1, len(panels), figsize=(WIDTH, 3.2), sharey=True, squeeze=False)
+    for ax, (given, curves) in zip(axes.flat, panels, strict=True):
+        for n, (name, rows) in enumerate(curves.groupby("classifier", sort=False)):
+            ax.plot(rows[x], rows.accuracy, marker=MARKERS[n], color=COLOURS[n], label=fill(str(name), 22))
+            ax.fill_between(rows[x], rows.accuracy_low, rows.accuracy_high, color=COLOURS[n], alpha=0.12, linewidth=0)
+        ax.set(xscale="log", xlabel="training cells a class", title=f"With {given}")
+        ax.set_xticks(table[x].unique(), table[x].unique())
+        ax.minorticks_off()
+        ax.legend(loc="lower right")
+    axes[0, 0].set_ylabel("accuracy, % (95% interval)")
     return figure
 
 # %% ../../nbs/8_study/07_figures.ipynb #cell-14

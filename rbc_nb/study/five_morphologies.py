@@ -4,8 +4,6 @@
 __all__ = ['CONTROL', 'SMOOTH', 'spread', 'is_round', 'field_cells', 'real_morphologies']
 
 # %% ../../nbs/8_study/01_five_morphologies.ipynb #cell-2
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
@@ -15,7 +13,7 @@ from ..data.drawn_boxes import uganda_boxes
 from ..data.images import read_image
 from ..data.labels import chula_points
 from ..data.splits import keep_duplicates_together
-from ..imaging.crops import CELL_WIDTH, cut_out, lone_cells, normal_diameter, normalise
+from ..imaging.crops import CELL_WIDTH, cut_out, lone_cells, normal_diameter
 from ..imaging.features import shape_features
 from ..imaging.regions import equivalent_diameter
 
@@ -47,7 +45,7 @@ def _unmarked(lone: pd.DataFrame, marks: pd.DataFrame) -> pd.DataFrame:
 
 
 def field_cells(field: np.ndarray, marks: pd.DataFrame, *, controls: int = 0, seed: int = 0) -> pd.DataFrame:
-    """Cut out and normalise the marked cells of one field.
+    """Cut out the marked cells of one field.
 
     Parameters
     ----------
@@ -60,8 +58,8 @@ def field_cells(field: np.ndarray, marks: pd.DataFrame, *, controls: int = 0, se
 
     Returns
     -------
-    `cell`, `label`, `x`, `y`, the `original` crop and the normalised `crop`, for each mark that has a single cell under
-    it. A field with too few lone cells to give its scale has none.
+    `cell`, `label`, `x`, `y` and the colour `crop`, for each mark that has a single cell under it.
+    A field with too few lone cells to give its scale has none.
     """
     lone = lone_cells(field)
     diameter = normal_diameter(lone)
@@ -69,14 +67,14 @@ def field_cells(field: np.ndarray, marks: pd.DataFrame, *, controls: int = 0, se
     if np.isfinite(diameter):
         for cell, label, x, y, width, height in marks[["cell", "label", "x", "y", "width", "height"]].to_numpy():
             if cut := cut_out(field, x, y, diameter, box=(width, height)):
-                rows.append((cell, label, x, y, cut[0], normalise(*cut)))
+                rows.append((cell, label, x, y, cut[0]))
     if controls:
         enough = len(rows) + controls
         likely = lone[(lone.diameter / diameter).between(0.85, 1.15) & (lone.length < 1.17 * lone.diameter)]
         for index, x, y in _unmarked(likely, marks)[["x", "y"]].sample(frac=1, random_state=seed).itertuples():
             if len(rows) < enough and (cut := cut_out(field, x, y, diameter)) and is_round(cut[1] > 0.5):
-                rows.append((marks.cell.max() + 1 + index, CONTROL, x, y, cut[0], normalise(*cut)))
-    return pd.DataFrame(rows, columns=["cell", "label", "x", "y", "original", "crop"])
+                rows.append((marks.cell.max() + 1 + index, CONTROL, x, y, cut[0]))
+    return pd.DataFrame(rows, columns=["cell", "label", "x", "y", "crop"])
 
 # %% ../../nbs/8_study/01_five_morphologies.ipynb #cell-14
 _FROM_CHULA = {"normal": "normal", "elliptocyte": "elliptocyte", "teardrop": "teardrop", "burr": "spiculated"}
@@ -96,7 +94,7 @@ def _uganda_marks() -> pd.DataFrame:
 
 
 def real_morphologies(*, per_class: int = 600, controls: int = 400, seed: int = 0) -> Cells:
-    """Normalised crops of the five morphologies and of the `control`, from the open data.
+    """Colour crops of the five morphologies and of the `control`, from the open data.
 
     Parameters
     ----------
@@ -127,8 +125,5 @@ def real_morphologies(*, per_class: int = 600, controls: int = 400, seed: int = 
     control = table.label == CONTROL
     table = pd.concat([spread(table[~control], per_class, seed=seed), spread(table[control], controls, seed=seed)])
     columns = ["image", "cell", "source", "label", "group", "x", "y"]
-    originals = Cells(
-        "Chula and Uganda cells", np.stack(table.original.tolist()), table[columns].reset_index(drop=True)
-    )
-    # Some of Chula's pictures overlap. Twins are recognised by their surroundings, which normalising removes.
-    return replace(keep_duplicates_together(originals), images=np.stack(table["crop"].tolist()))
+    cells = Cells("Chula and Uganda cells", np.stack(table["crop"].tolist()), table[columns].reset_index(drop=True))
+    return keep_duplicates_together(cells)  # some of Chula's pictures overlap

@@ -17,9 +17,10 @@ from ..data.cells import Cells
 from ..data.splits import Split
 from ..errors import InputError
 from ..imaging.features import crop_features
+from ..models.encoding import SILHOUETTE
 from .protocols import repeated_holdouts
 from .settings import OPEN, SIMULATED, Settings
-from .tasks import FIVE_MORPHOLOGIES, THREE_SHAPES, is_open, load_cells, normalised, simulated_cells
+from .tasks import FIVE_MORPHOLOGIES, THREE_SHAPES, as_input, is_open, load_cells, simulated_cells
 
 # %% ../../nbs/8_study/14_labs.ipynb #cell-5
 def _through_a_poor_camera(cells: Cells, seed: int) -> Cells:
@@ -29,7 +30,7 @@ def _through_a_poor_camera(cells: Cells, seed: int) -> Cells:
 
 
 def _at_one_scale(labs: list[Cells]) -> list[Cells]:
-    widths = [crop_features(lab.images).area.median() ** 0.5 for lab in labs]
+    widths = [crop_features(as_input(lab, SILHOUETTE).images).area.median() ** 0.5 for lab in labs]
     return [
         replace(lab, images=np.stack([transform(image, scale=min(widths) / width) for image in lab.images]))
         for lab, width in zip(labs, widths, strict=True)
@@ -37,7 +38,7 @@ def _at_one_scale(labs: list[Cells]) -> list[Cells]:
 
 
 def load_labs(settings: Settings, other_lab: str | Path | None = None) -> list[Cells]:
-    """The normalised cells of two labs, with the same classes and at one scale."""
+    """The colour crops of two labs, with the same classes and at one scale."""
     if other_lab is not None:
         labs = [load_cells(replace(settings, data=str(data)), THREE_SHAPES) for data in (settings.data, other_lab)]
         if odd := sorted(set(labs[0].labels.tolist()) ^ set(labs[1].labels.tolist())):
@@ -51,8 +52,8 @@ def load_labs(settings: Settings, other_lab: str | Path | None = None) -> list[C
         if settings.data == SIMULATED:
             cells = simulated_cells(THREE_SHAPES, settings.sized(quick=20, full=250), settings.seed)
         else:
-            cells = load_cells(settings, THREE_SHAPES, raw=True)
-        labs = [normalised(cells), normalised(_through_a_poor_camera(cells, settings.seed))]
+            cells = load_cells(settings, THREE_SHAPES)
+        labs = [cells, _through_a_poor_camera(cells, settings.seed)]
     return _at_one_scale(labs)
 
 # %% ../../nbs/8_study/14_labs.ipynb #cell-8

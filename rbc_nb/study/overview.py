@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from .aliyu_findings import MOST_CALLED_SICKLE, leads_over_svm, svm_hindered, with_controls
+from .deo_findings import by_family
 from .extension_findings import in_the_other_lab, leads_of_leader
 from .prose import clearly_beaten, escaped, estimate, markdown
 from .published import ALIYU_ACCURACY, CARDOSO_ACCURACY, CHULA_ACCURACY, DEO_ACCURACY
@@ -20,6 +22,9 @@ from .twelve_classes import AT_RANDOM
 # %% ../../nbs/8_study/26_overview.ipynb #cell-5
 _PUBLISHED = """**Deo's and Aliyu's data differ from ours**, so the figures beside their models are context and no
 benchmark. Those beside our own model are for the same sets: Cardoso et al. 2023, and Naruenatthanaset et al. 2020."""
+_CONTROL = """The control is the share of round cells from the sickle cells' own lab that a model calls sickle. Where it
+is high, the model goes by the lab."""
+_CALLED = "control_called_sickle"
 
 
 def _predictions(out: Path, name: str) -> tuple[pd.DataFrame, bool] | None:
@@ -40,37 +45,63 @@ def main_tasks(out: Path) -> Iterator[tuple[str, pd.DataFrame, dict[str, float]]
         size = rows.n_images.max()
         published = ALIYU_ACCURACY.loc["mean of classes"].get(size, {}) if is_open else {}
         yield f"Aliyu's task with {size} pictures", rows[rows.n_images == size], dict(published)
+    if found := _predictions(out, "five_morphologies_inputs"):
+        rows = found[0][found[0].variant == "silhouettes"]
+        yield "Aliyu's task on silhouettes", rows, {}
     if found := _predictions(out, "twelve_classes"):
         rows, is_open = found
         published = dict.fromkeys(rows.model, CHULA_ACCURACY) if is_open else {}
         yield f"All {rows.label.nunique()} classes", rows[rows.protocol == AT_RANDOM], published
 
 
+def _scores(out: Path, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each model's accuracy on one of the `main_tasks`, with the control, if that task has one."""
+    if "n_images" in rows and (control := _predictions(out, "five_morphologies_control")):
+        return with_controls(rows, control[0])
+    return accuracies(rows, ["model", "classifier", "input"])
+
+
 def main_table(out: Path) -> str:
     """Each model's accuracy on each main task, as Markdown; nothing, if the folder holds none of them."""
     tables = []
     for task, rows, published in main_tasks(out):
-        scores = accuracies(rows, [column for column in ("model", "classifier", "input") if column in rows])
+        scores = _scores(out, rows)
         scores.insert(0, "task", [f"{task} ({rows.data.iloc[0]})"] + [""] * (len(scores) - 1))
-        tables.append(scores.assign(published=scores.model.map(published)).drop(columns=["model", "n", "groups"]))
+        tables.append(scores.assign(published=scores.model.map(published)))
     if not tables:
         return ""
-    table = pd.concat(tables, ignore_index=True).dropna(axis=1, how="all")
-    ordered = table.filter(["task", "classifier", "input", "accuracy", "accuracy_low", "accuracy_high", "published"])
-    return markdown(ordered) + f"\n\n{_PUBLISHED}" * ("published" in table)
+    table = pd.concat(tables, ignore_index=True).dropna(axis=1, how="all").rename(columns={_CALLED: "control"})
+    shown = ["task", "classifier", "input", "accuracy", "accuracy_low", "accuracy_high", "published", "control"]
+    notes = [_PUBLISHED] * ("published" in table) + [_CONTROL] * ("control" in table)
+    return "\n\n".join([markdown(table.filter(shown).round({"control": 1})), *notes])
 
 # %% ../../nbs/8_study/26_overview.ipynb #cell-8
-def _on_a_task(task: str, predictions: pd.DataFrame) -> str:
-    rows = shortened(predictions)
-    scores = accuracies(rows, ["classifier"])
+def _on_a_task(task: str, rows: pd.DataFrame, scores: pd.DataFrame) -> str:
     leader, last = scores.loc[scores.accuracy.idxmax()], scores.loc[scores.accuracy.idxmin()]
     opening, best = f"On {task.replace('All', 'all')},", f"{estimate(leader, 'accuracy')} for {leader.classifier}"
     if len(scores) == 1:
         return f"{opening} the accuracy is {best}."
     spread = f"{opening} accuracy runs from {last.accuracy:.1f}% for {last.classifier} to {best}"
-    if ((leads := leads_of_leader(rows)).p < 0.05).any():
-        return f"{spread}, which is clearly ahead of {clearly_beaten(leads)}."
-    return f"{spread}, which paired tests cannot tell from any other."
+    if _CALLED in scores and len(failed := scores.classifier[scores[_CALLED] > MOST_CALLED_SICKLE]):
+        return f"{spread}, but a control shows that the lab's look helps {' and '.join(failed)}."
+    alike = rows[rows.input == (kind := scores.input.mode()[0])]  # only these can be compared as models
+    if alike.classifier.nunique() == 1:
+        return f"{spread}."
+    leads = leads_of_leader(alike)
+    who = "which" if len(alike) == len(rows) else f"and of those that get the {kind}, {leads['first'][0]}"
+    if (leads.p < 0.05).any():
+        return f"{spread}, {who} is clearly ahead of {clearly_beaten(leads)}."
+    return f"{spread}, {who} is not clearly ahead of any other."
+
+
+def _like_with_like(predictions: pd.DataFrame) -> str:
+    rounds = []
+    for given, leads in leads_over_svm(by_family(predictions)).groupby("help", sort=False):
+        clear = leads[leads.p < 0.05]
+        wins = [(who, clear.per_class[sign * clear.lead > 0]) for who, sign in [("the SVM", -1), ("the network", 1)]]
+        said = [f"{who} wins at {', '.join(map(str, sizes))} cells a class" for who, sizes in wins if len(sizes)]
+        rounds.append(f"with {given}, {' and '.join(said) or 'neither wins clearly at any size'}")
+    return f"When an SVM and a network have the same help: {'; '.join(rounds)}. {svm_hindered(predictions)}".strip()
 
 
 def _on_moving(predictions: pd.DataFrame) -> str:
@@ -83,8 +114,11 @@ def _on_moving(predictions: pd.DataFrame) -> str:
 
 
 def main_findings(out: Path) -> str:
-    """A paragraph of Markdown on the main tasks and on moving between labs, as far as a folder holds them."""
-    sentences = [_on_a_task(task, rows) for task, rows, _ in main_tasks(out)]
+    """A paragraph of Markdown on those of the main tasks, the contest and the two labs that a folder holds."""
+    tasks = [(task, shortened(rows)) for task, rows, _ in main_tasks(out)]
+    sentences = [_on_a_task(task, rows, _scores(out, rows)) for task, rows in tasks]
+    if found := _predictions(out, "learning_curves"):
+        sentences.append(_like_with_like(found[0]))
     if found := _predictions(out, "generalisation"):
         sentences.append(_on_moving(found[0]))
     return escaped(" ".join(sentences))
