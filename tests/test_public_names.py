@@ -35,7 +35,7 @@ IN_A_MODULE = {
     "data.patients": ["PIXEL_SIZE", "write_patients"],
     "data.show": ["show"],
     "data.simulate": ["simulate_cells", "simulate_field"],
-    "models.ensemble": ["EnsembleClassifier"],
+    "models.resnet": ["ResNetClassifier"],
     "study.runner": ["run_study"],
 }
 
