@@ -44,9 +44,7 @@ def only_red(traced: Traced, red: np.ndarray) -> Traced:
     """Those of some `traced` cells that are `red`, numbered from 1."""
     if red.all():
         return traced
-    regions = Regions(traced.regions.shape)
-    for number, region in enumerate(compress(traced.regions.cells, red), 1):
-        regions.add(number, region)
+    regions = Regions(traced.regions.shape, compress(traced.regions.cells, red))
     return Traced(regions, traced.diameter, traced.cells[red].reset_index(drop=True).assign(cell=regions.numbers))
 
 # %% ../../nbs/7_analysis/08_film_findings.ipynb #cell-12

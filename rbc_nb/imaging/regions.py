@@ -6,6 +6,7 @@ __all__ = ['Region', 'contours_of', 'largest_contour', 'region_of', 'region_insi
 
 # %% ../../nbs/1_imaging/02_regions.ipynb #cell-2
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cv2
@@ -71,13 +72,15 @@ def equivalent_diameter(area: ArrayLike) -> Any:
 
 # %% ../../nbs/1_imaging/02_regions.ipynb #cell-11
 class Regions:
-    """The labels of a picture of some `shape`, kept cell by cell."""
+    """The labels of a picture of some `shape`, kept cell by cell. Any first `cells` are numbered from 1."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], cells: Iterable[Region] = ()) -> None:
         self.shape = shape[:2]
         self.cells: list[Region] = []
         self.numbers: list[int] = []
         self._boxes = array("q")
+        for number, region in enumerate(cells, 1):
+            self.add(number, region)
 
     def add(self, number: int, region: Region) -> None:
         """Add a cell with this label."""

@@ -19,16 +19,14 @@ from ..imaging.regions import Region, Regions, contours_of, region_inside, regio
 from .film import COARSEST, looks_nucleated, read_inclusions
 from .instances import enlarged
 from .screen import screen
-from .stains import SMALL_CELL, WHITE, Stains, crop_patch, film_view, own_haemoglobin, stains_of
+from .stains import SMALL_CELL, Stains, crop_patch, film_view, own_haemoglobin, stains_of
 from .tracing import Traced
 from ..models.store import Model, load_model
 
 # %% ../../nbs/3_inference/17_filled_cells.ipynb #cell-4
 def with_regions(traced: Traced, more: Iterable[Region]) -> Traced:
     """Traced cells and some more, which are not counted. One that is mostly taken already is left out."""
-    regions, rows, (height, width) = Regions(traced.regions.shape), [], traced.regions.shape
-    for number, region in zip(traced.regions.numbers, traced.regions.cells, strict=True):
-        regions.add(number, region)
+    regions, rows, (height, width) = Regions(traced.regions.shape, traced.regions.cells), [], traced.regions.shape
     for region in more:
         free = region.mask & (regions[region.window] == 0)
         if 2 * free.sum() > region.mask.sum():
@@ -46,9 +44,7 @@ _LEAST_AREA, _MOST_AREA = 0.4 * SMALL_CELL**2, 2.4 * SMALL_CELL**2
 def _blot(stains: Stains, x: int, y: int) -> Region | None:
     left, top = max(x - 3 * SMALL_CELL // 2, 0), max(y - 3 * SMALL_CELL // 2, 0)
     window = np.s_[top : y + 3 * SMALL_CELL // 2, left : x + 3 * SMALL_CELL // 2]
-    dark = (stains.balanced[window][..., 1] < WHITE * np.exp(-0.6 * stains.haemoglobin[1])) & (
-        stains.labels[window] == 0
-    )
+    dark = stains.unoutlined(window)
     for contour in contours_of(opening(dark, radius=2)):
         if cv2.pointPolygonTest(contour, (x - left, y - top), False) > 0:
             is_whole = contour.min() > 0 and (contour.max(axis=(0, 1)) + 1 < dark.shape[::-1]).all()

@@ -18,7 +18,6 @@ from rbc_nb.inference.stains import (
     DENSITY,
     FILM_SIDE,
     SMALL_CELL,
-    WHITE,
     Stains,
     crop_patch,
     cut_patch,
@@ -50,18 +49,18 @@ def _run(views: Sequence[np.ndarray], model: Model) -> _Answers:
     return _Answers(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
 
-def _turned(view: np.ndarray) -> list[np.ndarray]:
-    return [
-        cv2.rotate(view, turn) for turn in (cv2.ROTATE_90_CLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_COUNTERCLOCKWISE)
-    ]
+def _over_four_poses(first: np.ndarray, answer: str, views: Sequence[np.ndarray], model: Model) -> np.ndarray:
+    """The mean of the `first` reading of some views, and of the same `answer` in their three other quarter turns."""
+    turns = (cv2.ROTATE_90_CLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_COUNTERCLOCKWISE)
+    more = getattr(_run([cv2.rotate(view, turn) for view in views for turn in turns], model), answer)
+    return (first + more.reshape(-1, len(turns), first.shape[1]).sum(axis=1)) / 4
 
 
 def read_inclusions(views: Sequence[np.ndarray], model: Model) -> np.ndarray:
     """The probability of each of the `INCLUSIONS` in the marked cell of each `film_view`."""
     inclusions = _run(views, model).inclusion
     again = np.flatnonzero(inclusions[:, _PARASITE] > _WORTH_A_LOOK)
-    more = _run([turned for row in again.tolist() for turned in _turned(views[row])], model).inclusion
-    inclusions[again] = (inclusions[again] + more.reshape(-1, 3, len(INCLUSIONS)).sum(axis=1)) / 4
+    inclusions[again] = _over_four_poses(inclusions[again], "inclusion", [views[row] for row in again.tolist()], model)
     return inclusions
 
 
@@ -102,8 +101,8 @@ def _nucleated(stains: Stains, spots: np.ndarray, model: Model) -> tuple[np.ndar
     circles = _circles(spots, answers, stains.outlines.diameter)
     middles = circles[_apart(circles, 2 * answers.kind[:, :_PLATELET].sum(axis=1)), :2]
     views = _spot_views(stains, middles)
-    answers, more = _run(views, model), _run([turned for view in views for turned in _turned(view)], model).kind
-    kinds = (answers.kind + more.reshape(-1, 3, len(SPOT_CLASSES)).sum(axis=1)) / 4
+    answers = _run(views, model)
+    kinds = _over_four_poses(answers.kind, "kind", views, model)
     circles = _circles(middles, answers, stains.outlines.diameter)
     kept = _apart(circles, kinds[:, :_PLATELET].sum(axis=1))
     return circles[kept], kinds[kept]
@@ -125,7 +124,7 @@ _MOST_CONTROLS, _PLATELETS_ON_CELLS = 8, 0.2
 
 def _are_small(stains: Stains, specks: np.ndarray) -> np.ndarray:
     """Whether each speck is a thing of its own, and no part of a cell that has no outline."""
-    dark = (stains.balanced[..., 1] < WHITE * np.exp(-0.6 * stains.haemoglobin[1])) & (stains.labels == 0)
+    dark = stains.unoutlined()
     x, y = (specks * np.divide(dark.shape, stains.outlines.labels.shape)[::-1]).astype(int).T
     return cv2.blur(255 * dark.view(np.uint8), (SMALL_CELL, SMALL_CELL))[y, x] < 0.25 * 255
 

@@ -74,6 +74,11 @@ class Stains(NamedTuple):
     lit: np.ndarray  # true well within an eyepiece's rim
     haemoglobin: np.ndarray
 
+    def unoutlined(self, window: tuple[slice, slice] = np.s_[:, :]) -> np.ndarray:
+        """Where a window of the small copy is nearly as dark as a red cell, but has no outline."""
+        is_dark = self.balanced[window][..., 1] < WHITE * np.exp(-0.6 * self.haemoglobin[1])
+        return is_dark & (self.labels[window] == 0)
+
 
 def stains_of(image: np.ndarray, outlines: Outlines) -> Stains:
     """The stains of an RGB picture that has red cells."""
@@ -130,9 +135,8 @@ def film_view(patch: np.ndarray, haemoglobin: np.ndarray) -> np.ndarray:
 def lift_speck(stains: Stains, spot: np.ndarray, side: int = FILM_SIDE) -> np.ndarray:
     """An RGB patch that is white but for what lies on the glass at a spot."""
     cells = _square(stains.outlines.labels, spot, FILM_CELL / stains.outlines.diameter, side, flags=cv2.INTER_NEAREST)
-    kept = (_disc(0.3 * FILM_CELL, side) & (cv2.dilate((cells > 0).view(np.uint8), np.ones((5, 5))) == 0)) * np.float32(
-        1
-    )
+    bare = cv2.dilate((cells > 0).view(np.uint8), np.ones((5, 5))) == 0
+    kept = (_disc(0.3 * FILM_CELL, side) & bare).astype(np.float32)
     shade = WHITE - cut_patch(stains, spot, side=side)[..., :3].astype(np.float32)
     return (WHITE - shade * cv2.blur(kept, (3, 3))[..., None]).astype(np.uint8)
 

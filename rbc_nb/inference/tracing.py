@@ -150,9 +150,8 @@ def _within_frames(image: np.ndarray, trace_photo: Callable[[np.ndarray], Traced
         traced.cells.loc[cut, "status"] = "border"
     if photo.shape == image.shape:
         return traced
-    regions, cells = Regions(image.shape), traced.cells.copy()
-    for number, region in zip(traced.regions.numbers, traced.regions.cells, strict=True):
-        regions.add(number, region.moved(columns.start, rows.start))
+    regions = Regions(image.shape, (cell.moved(columns.start, rows.start) for cell in traced.regions.cells))
+    cells = traced.cells.copy()
     cells[["x", "y", *BOX]] += [columns.start, rows.start] * 3
     return Traced(regions, traced.diameter, cells, [cell.moved(columns.start, rows.start) for cell in traced.stained])
 
